@@ -1,0 +1,53 @@
+//! The nouns that every other module shares: names, messages, settings and limits. No I/O.
+
+mod config;
+mod filter;
+mod key_hash;
+pub mod limits;
+mod message;
+mod message_id;
+pub mod names;
+mod outcome;
+pub mod properties;
+mod refusal;
+mod stamp;
+
+pub use config::*;
+pub use filter::{TagFilter, tag_hash};
+pub use key_hash::KeyHash;
+pub use message::{Message, Stored};
+pub use message_id::MessageId;
+pub use outcome::Outcome;
+pub use properties::Properties;
+pub use refusal::{Refusal, RefusalKind};
+use serde::{Deserialize, Serialize};
+pub use stamp::{IndexEntry, KeyId, Stamp, Traits, key_id};
+
+/// A message's place in its queue, counted from 0.
+pub type Offset = u64;
+/// A byte's place in a shard's CommitLog. It is the same on every replica and never changes.
+pub type Position = u64;
+/// A queue's number within its topic, counted from 0 across all shards.
+pub type QueueNumber = u16;
+/// A shard's number, counted from 0.
+pub type ShardNumber = u16;
+/// A fencing token. Every grant of a queue or key carries a higher one than the grant before.
+pub type Token = u64;
+/// A length of time, or a time since the Unix epoch, in milliseconds.
+pub type Millis = u64;
+
+/// A topic's number within one shard. A topic that is deleted and made again gets a new one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TopicId(pub u32);
+
+/// A queue, as its shard knows it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct QueueId {
+    pub topic: TopicId,
+    pub number: QueueNumber,
+}
+
+/// The wall clock.
+pub fn unix_millis() -> Millis {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as Millis)
+}

@@ -1,0 +1,41 @@
+use super::{Millis, Offset, Position, QueueId};
+
+/// The hash by which a key is indexed and leased. 0 stands for no key.
+pub type KeyId = u64;
+
+pub fn key_id(key: &[u8]) -> KeyId {
+    if key.is_empty() { 0 } else { xxhash_rust::xxh3::xxh3_64(key).max(1) }
+}
+
+/// What the leader decides about a message before it logs it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stamp {
+    pub queue: QueueId,
+    pub offset: Offset,
+    pub traits: Traits,
+}
+
+/// All that the rules need to know of a message without reading it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Traits {
+    pub stored_at: Millis,
+    pub key: KeyId,
+    pub tag: u32,
+    /// Recognises a resend. 0 for a message that is not matched that way.
+    pub fingerprint: u64,
+}
+
+/// One message in its queue's index.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct IndexEntry {
+    pub position: Position,
+    /// The record's bytes in the log. 0 marks a gap that retention left.
+    pub size: u32,
+    pub traits: Traits,
+}
+
+impl IndexEntry {
+    pub fn is_gap(&self) -> bool {
+        self.size == 0
+    }
+}

@@ -1,0 +1,109 @@
+//! A copy of the leader's log on its way in, for a replica that is too far behind to get entries.
+//!
+//! It arrives as packs in `incoming/`, so a broken transfer resumes after the last whole one. Writing
+//! `incoming/checkpoint` commits it: from then on [`finish`] completes the move, also after a crash.
+
+use std::sync::Arc;
+
+use super::{
+    Checkpoint, Disk, Error, Extent, Result, Store, checkpoint,
+    disk::{self, Named},
+    pack::{Pack, PackWriter},
+    sealed,
+    segment::Segment,
+    segments::{self, Part},
+};
+use crate::model::Position;
+
+const FOLDER: &str = "incoming";
+const COMMIT: &str = "incoming/checkpoint";
+
+pub struct Incoming {
+    disk: Arc<dyn Disk>,
+    pack_bytes: u64,
+    start: Position,
+    next: Position,
+    writer: Option<PackWriter>,
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Commit {
+    /// Our own log is right up to here.
+    start: Position,
+    packs: Vec<Position>,
+    checkpoint: Checkpoint,
+}
+
+impl Store {
+    /// Begins or resumes receiving the log from `start`, up to which our own is committed, towards `goal`.
+    pub fn receive(&self, start: Position, goal: Position) -> Result<Incoming> {
+        let mut next = start;
+        for part in segments::list_in(&*self.disk, FOLDER)? {
+            match Pack::open(&*self.disk, &part.name_in(FOLDER)) {
+                Ok(pack) if part.base == next && pack.end <= goal => next = pack.end,
+                _ => disk::remove(&*self.disk, &part.name_in(FOLDER))?,
+            }
+        }
+        Ok(Incoming { disk: self.disk.clone(), pack_bytes: self.log.segment_bytes(), start, next, writer: None })
+    }
+}
+
+impl Incoming {
+    pub fn start(&self) -> Position {
+        self.start
+    }
+
+    /// The position to send from.
+    pub fn next(&self) -> Position {
+        self.next
+    }
+
+    /// Takes the live messages from [`Self::next`] up to `until`.
+    pub fn put(&mut self, extents: &[Extent], until: Position) -> Result<()> {
+        let mut writer = match self.writer.take() {
+            Some(writer) => writer,
+            None => PackWriter::create(&*self.disk, "incoming/pack.tmp", self.next)?,
+        };
+        extents.iter().try_for_each(|extent| writer.push(extent.position, &extent.records))?;
+        self.next = until;
+        let full = writer.size() >= self.pack_bytes;
+        self.writer = Some(writer);
+        if full { self.seal() } else { Ok(()) }
+    }
+
+    fn seal(&mut self) -> Result<()> {
+        let Some(writer) = self.writer.take().filter(|writer| writer.base < self.next) else { return Ok(()) };
+        let name = Part { base: writer.base, packed: true }.name_in(FOLDER);
+        writer.finish(&*self.disk, &name, self.next)
+    }
+
+    pub(super) fn commit(mut self, checkpoint: &Checkpoint) -> Result<()> {
+        assert_eq!(self.next, checkpoint.position, "a copy is installed only when it is whole");
+        self.seal()?;
+        let packs = segments::list_in(&*self.disk, FOLDER)?.iter().map(|part| part.base).collect();
+        sealed::save(&*self.disk, COMMIT, &Commit { start: self.start, packs, checkpoint: checkpoint.clone() })
+    }
+}
+
+/// Completes a committed copy, if there is one. Every step can be repeated.
+pub fn finish(disk: &dyn Disk) -> Result<()> {
+    let Some(Commit { start, packs, checkpoint }) = sealed::load(disk, COMMIT)? else { return Ok(()) };
+    let own = segments::list(disk)?;
+    for part in own.iter().filter(|part| part.base >= start && !part.packed) {
+        disk::remove(disk, &part.name())?;
+    }
+    if let Some(last) = own.iter().rfind(|part| part.base < start).filter(|part| !part.packed) {
+        let segment = Segment::open(disk, last.base)?;
+        segment.cut(start.min(segment.limit()?))?;
+    }
+    let waiting = segments::list_in(disk, FOLDER)?;
+    for part in waiting.iter().filter(|part| packs.contains(&part.base)) {
+        disk.rename(&part.name_in(FOLDER), &part.name()).map_err(Error::at("rename", &part.name_in(FOLDER)))?;
+    }
+    Segment::begin(disk, Named::create(disk, "log/blank.tmp")?, checkpoint.position)?;
+    // Index entries past our old checkpoint may never have been synced, so the rebuild must not trust them.
+    super::index::trim_to(disk, &Checkpoint::load(disk)?.queues)?;
+    sealed::save(disk, checkpoint::FILE, &checkpoint)?;
+    disk::remove(disk, COMMIT)?;
+    disk::sync_folder(disk, FOLDER)
+}

@@ -1,0 +1,299 @@
+//! The ConsumeQueues: for each queue, an array of [`IndexEntry`] by offset.
+//!
+//! New entries wait in memory, are written in bulk to `index/TOPIC-QUEUE-FIRST.idx`, and are read back through a
+//! read-only mapping. All of it can be rebuilt from the log.
+
+mod file;
+mod rebuild;
+
+use std::{
+    collections::BTreeSet,
+    ops::{Range, RangeInclusive},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use self::file::{Chunk, ENTRY_BYTES, chunks, decode, encode, files};
+pub(super) use self::rebuild::trim_to;
+use super::{
+    Damage, Disk, Error, QueueExtent, Result,
+    disk::{self, Named, Read},
+    file_header::{self, FileHeader, Kind},
+};
+use crate::model::{IndexEntry, Offset, Position, QueueId, Stamp, TopicId};
+
+/// Linux allows a process 65,530 mappings by default.
+const MAPPINGS: usize = 20_000;
+/// How many entries may wait in memory: this many for each queue, within these bounds.
+const WAITING_PER_QUEUE: usize = 64;
+const WAITING: RangeInclusive<usize> = 40_000..=250_000;
+
+#[derive(Default)]
+struct Queue {
+    /// Entries below this are in files.
+    written: Offset,
+    waiting: Vec<IndexEntry>,
+}
+
+#[derive(Default)]
+struct State {
+    queues: FxHashMap<QueueId, Queue>,
+    waiting: usize,
+    /// Each with whether it was used lately.
+    mappings: FxHashMap<Chunk, (Arc<dyn Read>, bool)>,
+}
+
+pub struct Index {
+    disk: Arc<dyn Disk>,
+    state: Mutex<State>,
+    /// Files written since the last sync. Held while files are written.
+    unsynced: Mutex<BTreeSet<Chunk>>,
+}
+
+/// Adds entries under one lock.
+pub struct Appender<'a>(parking_lot::MutexGuard<'a, State>);
+
+impl Appender<'_> {
+    /// Forgets a deleted topic's queues. Their files go when space is next reclaimed.
+    pub fn forget(&mut self, topic: TopicId) {
+        self.0.queues.retain(|queue, _| queue.topic != topic);
+        self.0.waiting = self.0.queues.values().map(|queue| queue.waiting.len()).sum();
+    }
+
+    pub fn push(&mut self, stamp: &Stamp, position: Position, size: usize) {
+        let queue = self.0.queues.entry(stamp.queue).or_default();
+        assert_eq!(stamp.offset, queue.written + queue.waiting.len() as Offset, "offsets follow each other");
+        queue.waiting.push(IndexEntry { position, size: size as u32, traits: stamp.traits });
+        self.0.waiting += 1;
+    }
+}
+
+impl Index {
+    pub(super) fn new(disk: Arc<dyn Disk>) -> Self {
+        Self { disk, state: Mutex::default(), unsynced: Mutex::default() }
+    }
+
+    /// Starts over from a checkpoint, and returns the offsets that the files lack or that are `doubted`.
+    pub(super) fn load(
+        &self,
+        extents: &[QueueExtent],
+        doubted: &[(QueueId, Offset)],
+    ) -> Result<Vec<(QueueId, Range<Offset>)>> {
+        let doubted: FxHashMap<_, _> = doubted.iter().copied().collect();
+        let queues = extents.iter().map(|extent| (extent.queue, Queue { written: extent.end, waiting: Vec::new() }));
+        *self.state.lock() = State { queues: queues.collect(), ..State::default() };
+        let present = self.files()?;
+        let mut missing = Vec::new();
+        for extent in extents {
+            for (chunk, offsets) in chunks(extent.queue, extent.floor..extent.end) {
+                let sound = if present.contains(&chunk) {
+                    self.sound_until(chunk, &offsets, extent.start)?
+                } else {
+                    offsets.start
+                };
+                let sound = doubted.get(&extent.queue).map_or(sound, |doubted| sound.min(*doubted).max(offsets.start));
+                if sound < offsets.end {
+                    missing.push((extent.queue, sound..extent.end));
+                    break;
+                }
+            }
+        }
+        Ok(missing)
+    }
+
+    /// How much of `offsets` a file seems to hold, judging by its size and its last entry.
+    fn sound_until(&self, chunk: Chunk, offsets: &Range<Offset>, start: Offset) -> Result<Offset> {
+        let file = Named::open(&*self.disk, &chunk.name())?;
+        let header =
+            file.read(0, file_header::BYTES).and_then(|bytes| FileHeader::decode(&file.name, Kind::Index, &bytes));
+        if let Err(error @ (Error::Format { .. } | Error::Io { .. })) = header {
+            return Err(error);
+        }
+        let held = file.size()?.saturating_sub(file_header::BYTES as u64) / ENTRY_BYTES as u64;
+        let until = (chunk.1 + held).min(offsets.end);
+        if header.is_err() || until <= offsets.start {
+            return Ok(offsets.start);
+        }
+        let last = decode(chunk.0, until - 1, &file.read(chunk.at(until - 1), ENTRY_BYTES)?);
+        Ok(if last.is_some_and(|last| !last.is_gap() || until <= start) { until } else { offsets.start })
+    }
+
+    pub(super) fn files(&self) -> Result<BTreeSet<Chunk>> {
+        files(&*self.disk)
+    }
+
+    pub fn appender(&self) -> Appender<'_> {
+        Appender(self.state.lock())
+    }
+
+    /// The offset after the last indexed message.
+    pub fn end(&self, queue: QueueId) -> Offset {
+        self.state.lock().queues.get(&queue).map_or(0, |queue| queue.written + queue.waiting.len() as Offset)
+    }
+
+    /// Whether enough waits in memory to be worth a [`Self::write_out`], which opens a file for each queue.
+    pub fn is_heavy(&self) -> bool {
+        let state = self.state.lock();
+        state.waiting > (state.queues.len() * WAITING_PER_QUEUE).clamp(*WAITING.start(), *WAITING.end())
+    }
+
+    /// One entry, if it is sound. Cheaper than a range.
+    pub fn get(&self, queue: QueueId, offset: Offset) -> Option<IndexEntry> {
+        let state = self.state.lock();
+        let found = state.queues.get(&queue)?;
+        if let Some(at) = offset.checked_sub(found.written) {
+            return found.waiting.get(at as usize).copied();
+        }
+        drop(state);
+        self.read(queue, offset..offset + 1, 0).ok()?.pop()
+    }
+
+    pub(super) fn read(&self, queue: QueueId, offsets: Range<Offset>, start: Offset) -> Result<Vec<IndexEntry>> {
+        let state = self.state.lock();
+        let Some(found) = state.queues.get(&queue).filter(|_| !offsets.is_empty()) else { return Ok(Vec::new()) };
+        let place = |offset: Offset| (offset.saturating_sub(found.written) as usize).min(found.waiting.len());
+        let waiting = found.waiting[place(offsets.start)..place(offsets.end)].to_vec();
+        let written = offsets.start..offsets.end.min(found.written);
+        drop(state);
+        if written.is_empty() {
+            return Ok(waiting);
+        }
+        let mut entries = Vec::with_capacity((written.end - written.start) as usize + waiting.len());
+        for (chunk, offsets) in chunks(queue, written) {
+            let mut bytes = vec![0; (offsets.end - offsets.start) as usize * ENTRY_BYTES];
+            self.read_mapped(chunk, chunk.at(offsets.start), &mut bytes)?;
+            for (offset, bytes) in offsets.zip(bytes.chunks_exact(ENTRY_BYTES)) {
+                let entry = decode(queue, offset, bytes).filter(|entry| !entry.is_gap() || offset < start);
+                entries.push(entry.ok_or_else(|| Error::Damaged {
+                    file: chunk.name(),
+                    why: format!("the entry of offset {offset} is missing or fails its checksum"),
+                    what: Some(Damage::Index(queue, offset)),
+                })?);
+            }
+        }
+        entries.extend(waiting);
+        Ok(entries)
+    }
+
+    /// Leaves `bytes` as they are if the file lacks them.
+    fn read_mapped(&self, chunk: Chunk, at: u64, bytes: &mut [u8]) -> Result<()> {
+        let known = self.state.lock().mappings.get_mut(&chunk).map(|(mapping, used)| {
+            *used = true;
+            mapping.clone()
+        });
+        if known.is_some_and(|mapping| mapping.read_at(at, bytes).is_ok()) {
+            return Ok(());
+        }
+        // The file is new to us, or has grown past its mapping.
+        let mapping = match self.disk.open(&chunk.name(), false).and_then(|file| file.map()) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
+            mapping => mapping.map_err(Error::at("map", &chunk.name()))?,
+        };
+        let _ = mapping.read_at(at, bytes);
+        let mut state = self.state.lock();
+        if state.mappings.len() >= MAPPINGS {
+            state.mappings.clear();
+        }
+        state.mappings.insert(chunk, (mapping, true));
+        Ok(())
+    }
+
+    pub(super) fn close_idle(&self) {
+        self.state.lock().mappings.retain(|_, (_, used)| std::mem::take(used));
+    }
+
+    /// The position of a sound entry shortly before `offset`, or 0.
+    pub(super) fn position_before(&self, queue: QueueId, offset: Offset) -> Position {
+        (offset.saturating_sub(256)..offset)
+            .rev()
+            .find_map(|offset| self.get(queue, offset))
+            .map_or(0, |entry| entry.position)
+    }
+
+    /// Moves the entries that wait in memory to their files, without syncing them.
+    pub fn write_out(&self) -> Result<()> {
+        self.write_waiting(&mut self.unsynced.lock())
+    }
+
+    fn write_waiting(&self, unsynced: &mut BTreeSet<Chunk>) -> Result<()> {
+        let busy = |(id, queue): (&QueueId, &Queue)| (!queue.waiting.is_empty()).then_some(*id);
+        let ids: Vec<_> = self.state.lock().queues.iter().filter_map(busy).collect();
+        for id in ids {
+            let found = self.state.lock().queues.get(&id).map(|queue| (queue.written, queue.waiting.clone()));
+            let Some((first, entries)) = found else { continue };
+            self.write(id, first, &entries, unsynced)?;
+            let state = &mut *self.state.lock();
+            if let Some(queue) = state.queues.get_mut(&id) {
+                queue.waiting = queue.waiting.split_off(entries.len());
+                queue.written += entries.len() as Offset;
+                state.waiting -= entries.len();
+            }
+        }
+        Ok(())
+    }
+
+    fn write(
+        &self,
+        queue: QueueId,
+        first: Offset,
+        entries: &[IndexEntry],
+        unsynced: &mut BTreeSet<Chunk>,
+    ) -> Result<()> {
+        for (chunk, offsets) in chunks(queue, first..first + entries.len() as Offset) {
+            let mut bytes = Vec::with_capacity((offsets.end - offsets.start) as usize * ENTRY_BYTES);
+            offsets.clone().for_each(|offset| encode(&mut bytes, queue, offset, &entries[(offset - first) as usize]));
+            self.open_for_writing(chunk, unsynced)?.write(chunk.at(offsets.start), &[&bytes])?;
+        }
+        Ok(())
+    }
+
+    fn open_for_writing(&self, chunk: Chunk, unsynced: &mut BTreeSet<Chunk>) -> Result<Named> {
+        let file = Named::open_or_create(&*self.disk, &chunk.name())?;
+        if !unsynced.contains(&chunk) {
+            file.write(0, &[&FileHeader::new(Kind::Index, chunk.1).encode()])?;
+            unsynced.insert(chunk);
+        }
+        Ok(file)
+    }
+
+    pub(super) fn sync(&self) -> Result<()> {
+        let mut unsynced = self.unsynced.lock();
+        self.write_waiting(&mut unsynced)?;
+        if !unsynced.is_empty() {
+            let names: Vec<_> = unsynced.iter().map(|chunk| chunk.name()).collect();
+            self.disk.sync_files(&names).map_err(|error| Error::SyncFailed(format!("index: {error}")))?;
+            disk::sync_folder(&*self.disk, "index")?;
+            unsynced.clear();
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_known(&self, queue: QueueId) -> bool {
+        self.state.lock().queues.contains_key(&queue)
+    }
+
+    pub(super) fn remove(&self, chunk: Chunk) -> Result<()> {
+        let mut unsynced = self.unsynced.lock();
+        unsynced.remove(&chunk);
+        self.state.lock().mappings.remove(&chunk);
+        disk::remove(&*self.disk, &chunk.name())
+    }
+
+    /// Replaces a full file with a sparse one that has only `kept`.
+    pub(super) fn thin(&self, chunk: Chunk, kept: &[(Offset, IndexEntry)]) -> Result<()> {
+        let _no_writer = self.unsynced.lock();
+        let file = Named::create(&*self.disk, "index/thin.tmp")?;
+        file.write(0, &[&FileHeader::new(Kind::Index, chunk.1).encode()])?;
+        file.resize(chunk.at(chunk.offsets().end))?;
+        for run in kept.chunk_by(|left, right| left.0 + 1 == right.0) {
+            let mut bytes = Vec::new();
+            run.iter().for_each(|(offset, entry)| encode(&mut bytes, chunk.0, *offset, entry));
+            file.write(chunk.at(run[0].0), &[&bytes])?;
+        }
+        file.publish(&*self.disk, &chunk.name())?;
+        self.state.lock().mappings.remove(&chunk);
+        Ok(())
+    }
+}

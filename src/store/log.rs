@@ -1,0 +1,296 @@
+//! The CommitLog, which is also the Raft log: appending, syncing, reading back and cutting entries.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{
+    Checkpoint, Disk, Entry, EntryId, Error, OnDamage, Result, disk,
+    frame::{Content, Header},
+    recovery,
+    segment::{Cursor, Segment},
+    segments::{Part, Segments},
+    spare::Spare,
+};
+use crate::model::{Position, limits::MIB};
+
+/// The newest entries stay in memory, for replication and for applying them.
+const RECENT_BYTES: u64 = 8 * MIB as u64;
+/// Of those that are applied only these few stay, for a follower that is a step behind. The memory of the rest serves
+/// the next entries while the processor still has it cached.
+const RECENT_APPLIED: u64 = 4;
+/// What an entry in memory costs beside its payload.
+const RECENT_OVERHEAD: u64 = 1024;
+
+pub struct Log {
+    disk: Arc<dyn Disk>,
+    segments: Arc<Segments>,
+    segment_bytes: u64,
+    spare: Spare,
+    tail: Mutex<Option<Tail>>,
+    /// Held during a sync, and while the tail is cut or replaced. Holds the cause once a sync has failed.
+    syncing: Mutex<Option<String>>,
+}
+
+/// The entries that Raft may still ask for, and the segment being written.
+pub(super) struct Tail {
+    pub segment: Segment,
+    /// The segment is zeroed, and so quick to sync, up to here.
+    pub prepared: Position,
+    /// The last entry below the watermark.
+    pub purged: Option<EntryId>,
+    /// The position of each entry after `purged`.
+    pub positions: VecDeque<Position>,
+    pub last: Option<EntryId>,
+    pub end: Position,
+    pub chain: u32,
+    pub synced: Position,
+    /// The highest `synced` that a frame records.
+    pub marked: Position,
+    pub recent: VecDeque<Entry>,
+    pub recent_bytes: u64,
+}
+
+impl Tail {
+    fn first_index(&self) -> u64 {
+        self.purged.map_or(0, |id| id.index + 1)
+    }
+
+    fn next_index(&self) -> u64 {
+        self.first_index() + self.positions.len() as u64
+    }
+
+    /// Where entry `index` begins, or the nearest that we know of.
+    fn position(&self, index: u64) -> Position {
+        self.positions.get(index.saturating_sub(self.first_index()) as usize).copied().unwrap_or(self.end)
+    }
+
+    fn remember(&mut self, entry: Entry) {
+        self.recent_bytes += entry.size() + RECENT_OVERHEAD;
+        self.recent.push_back(entry);
+        while self.recent_bytes > RECENT_BYTES && self.recent.len() > 1 {
+            self.forget_oldest();
+        }
+    }
+
+    fn forget_oldest(&mut self) {
+        self.recent_bytes -= self.recent.pop_front().map_or(0, |oldest| oldest.size() + RECENT_OVERHEAD);
+    }
+}
+
+impl Log {
+    pub(super) fn new(disk: Arc<dyn Disk>, segments: Arc<Segments>, segment_bytes: u64) -> Self {
+        let spare = Spare::new(disk.clone(), segment_bytes);
+        Self { disk, segments, segment_bytes, spare, tail: Mutex::default(), syncing: Mutex::default() }
+    }
+
+    pub(super) fn recover(&self, checkpoint: &Checkpoint, on_damage: OnDamage<'_>) -> Result<()> {
+        let tail = recovery::recover(&*self.disk, &self.segments, checkpoint, on_damage)?;
+        *self.tail.lock() = Some(tail);
+        Ok(())
+    }
+
+    fn tail(&self) -> parking_lot::MappedMutexGuard<'_, Tail> {
+        MutexGuard::map(self.tail.lock(), |tail| tail.as_mut().expect("a log is recovered before it is used"))
+    }
+
+    pub(super) fn pause_syncs(&self) -> impl Drop {
+        self.syncing.lock()
+    }
+
+    pub fn segment_bytes(&self) -> u64 {
+        self.segment_bytes
+    }
+
+    pub fn end(&self) -> Position {
+        self.tail().end
+    }
+
+    /// The last entry below the watermark, and the last of all.
+    pub fn bounds(&self) -> (Option<EntryId>, Option<EntryId>) {
+        let tail = self.tail();
+        (tail.purged, tail.last)
+    }
+
+    /// Where an entry above the watermark is.
+    pub fn span(&self, index: u64) -> Range<Position> {
+        let tail = self.tail();
+        tail.position(index)..tail.position(index + 1)
+    }
+
+    /// The first entry that is within both `bytes` and `entries` of the end.
+    pub fn index_before_end(&self, bytes: u64, entries: u64) -> u64 {
+        let tail = self.tail();
+        let older = tail.positions.partition_point(|position| position + bytes < tail.end) as u64;
+        (tail.first_index() + older).max(tail.next_index().saturating_sub(entries))
+    }
+
+    /// Raft needs nothing below this position.
+    pub fn watermark(&self) -> Position {
+        self.tail().position(0)
+    }
+
+    /// Writes `entry` without syncing it. After an error that [`Error::is_disk_full`], it can be tried again.
+    pub fn append(&self, entry: &Entry) -> Result<()> {
+        let mut tail = self.tail();
+        assert_eq!(entry.id.index, tail.next_index(), "entries are appended in order");
+        let (written, end) = (tail.end - tail.segment.base, tail.end + entry.size());
+        if written > 0 && (written >= self.segment_bytes || (end > tail.prepared && self.spare.is_ready())) {
+            drop(tail);
+            self.exclusive(|tail| self.roll(tail))?;
+            tail = self.tail();
+        }
+        let header = Header::of(entry, tail.end, tail.synced, tail.chain);
+        if let Err(error) = tail.segment.write_header(&header, &entry.payload) {
+            tail.prepared = tail.end;
+            tail.segment.file.resize(tail.segment.at(tail.end))?;
+            return Err(error);
+        }
+        tail.positions.push_back(header.position);
+        (tail.last, tail.end, tail.chain, tail.marked) = (Some(entry.id), end, header.chain, header.synced);
+        tail.remember(entry.clone());
+        Ok(())
+    }
+
+    pub fn note_applied(&self, index: u64) {
+        let mut tail = self.tail();
+        while tail.recent.front().is_some_and(|oldest| oldest.id.index + RECENT_APPLIED <= index) {
+            tail.forget_oldest();
+        }
+    }
+
+    /// Runs `change` with no sync under way, and remembers if one of its own fails.
+    fn exclusive(&self, change: impl FnOnce(&mut Tail) -> Result<()>) -> Result<()> {
+        self.guarding_syncs(|| change(&mut self.tail()))
+    }
+
+    fn guarding_syncs(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut failure = self.syncing.lock();
+        if let Some(cause) = &*failure {
+            return Err(Error::SyncFailed(cause.clone()));
+        }
+        work().inspect_err(|error| {
+            if let Error::SyncFailed(cause) = error {
+                *failure = Some(cause.clone());
+            }
+        })
+    }
+
+    fn roll(&self, tail: &mut Tail) -> Result<()> {
+        tail.segment.cut(tail.end)?;
+        (tail.synced, tail.prepared) = (tail.end, tail.end);
+        let next = Segment::begin(&*self.disk, self.spare.take()?, tail.end)?;
+        tail.prepared = next.limit()?;
+        self.segments.add(Part { base: next.base, packed: false });
+        let full = std::mem::replace(&mut tail.segment, next);
+        // Tells recovery that a segment has been lost, should the next one ever be missing.
+        full.write_header(&Header::without_entry(Content::Continued, tail.end, tail.end), &[])
+    }
+
+    /// Makes everything appended so far durable. Appends can go on meanwhile.
+    pub fn sync(&self) -> Result<()> {
+        self.guarding_syncs(|| {
+            let tail = self.tail();
+            let (file, synced, end) = (tail.segment.file.clone(), tail.synced, tail.end);
+            drop(tail);
+            if synced < end {
+                file.sync()?;
+                self.tail().synced = end;
+                self.spare.note_sync(end - synced);
+            }
+            Ok(())
+        })
+    }
+
+    /// Records that the last entries were synced, so that later damage to them is not taken for a torn write.
+    pub fn mark(&self) -> Result<()> {
+        self.guarding_syncs(|| {
+            let mut tail = self.tail();
+            if tail.synced < tail.end || tail.marked == tail.synced {
+                return Ok(());
+            }
+            tail.segment.write_header(&Header::without_entry(Content::Mark, tail.end, tail.synced), &[])?;
+            tail.marked = tail.synced;
+            let file = tail.segment.file.clone();
+            drop(tail);
+            file.sync()
+        })
+    }
+
+    /// Zeroes the next segment ahead of time, if syncs are small enough to gain from it.
+    pub fn prepare_spare(&self) -> Result<()> {
+        self.spare.prepare()
+    }
+
+    /// Gives the spare segment's space back.
+    pub fn drop_spare(&self) -> Result<()> {
+        self.spare.discard()
+    }
+
+    /// The entries of `indexes` that are above the watermark: at least one, and no more once `bytes` are reached.
+    pub fn entries(&self, indexes: Range<u64>, bytes: u64) -> Result<Vec<Entry>> {
+        let (mut entries, mut read) = (Vec::new(), 0);
+        let mut tail = self.tail();
+        for index in indexes.start.max(tail.first_index())..indexes.end {
+            if read >= bytes || !(tail.first_index()..tail.next_index()).contains(&index) {
+                break;
+            }
+            let entry = match tail.recent.len().checked_sub((tail.next_index() - index) as usize) {
+                Some(at) => tail.recent[at].clone(),
+                None => {
+                    let range = tail.position(index)..tail.position(index + 1);
+                    drop(tail);
+                    let entry = self.segments.read_entry(range.clone());
+                    tail = self.tail();
+                    // The entry was cut off or purged while we read it.
+                    if entry.is_err() && range != (tail.position(index)..tail.position(index + 1)) {
+                        break;
+                    }
+                    entry?
+                }
+            };
+            read += entry.size();
+            entries.push(entry);
+        }
+        Ok(entries)
+    }
+
+    /// Drops the entries after `last`, for good.
+    pub fn cut_after(&self, last: Option<EntryId>) -> Result<()> {
+        self.exclusive(|tail| {
+            let next = last.map_or(0, |id| id.index + 1).max(tail.first_index());
+            if next >= tail.next_index() {
+                return Ok(());
+            }
+            let end = tail.position(next);
+            // Newest first, and each only once nothing points to it, so that a crash leaves a whole log.
+            while tail.segment.base > end {
+                let doomed = tail.segment.base;
+                tail.segment = Segment::open(&*self.disk, self.segments.base_of(doomed - 1))?;
+                tail.segment.cut(doomed)?;
+                self.segments.remove(Part { base: doomed, packed: false })?;
+                disk::sync_folder(&*self.disk, "log")?;
+            }
+            let first_cut = Cursor::new(&tail.segment)?.header(end)?;
+            tail.chain = first_cut.ok_or_else(|| self.segments.damaged(end..end))?.previous;
+            tail.segment.cut(end)?;
+            let kept = (next - tail.first_index()) as usize;
+            tail.positions.truncate(kept);
+            (tail.last, tail.recent, tail.recent_bytes) = (last.max(tail.purged), VecDeque::new(), 0);
+            (tail.end, tail.synced, tail.prepared, tail.marked) = (end, end, end, 0);
+            Ok(())
+        })
+    }
+
+    /// Moves the watermark past `id`. No file changes.
+    pub fn purge(&self, id: EntryId) {
+        let mut tail = self.tail();
+        if id.index >= tail.first_index() {
+            let gone = ((id.index + 1 - tail.first_index()) as usize).min(tail.positions.len());
+            tail.positions.drain(..gone);
+            let room = tail.positions.len() * 2;
+            tail.positions.shrink_to(room);
+            tail.purged = Some(id);
+        }
+    }
+}

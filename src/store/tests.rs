@@ -1,0 +1,119 @@
+//! The readers of log, index and checkpoint files, on folders that are damaged at random.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use proptest::{prelude::*, sample::Index};
+
+use super::{
+    Checkpoint, Disk, Entry, EntryId, EntryKind, Liveness, OsDisk, QueueExtent, Store, record, simulated::SimulatedDisk,
+};
+use crate::model::{IndexEntry, Message, Offset, QueueId, Stamp, TopicId, Traits};
+
+const QUEUE: QueueId = QueueId { topic: TopicId(1), number: 0 };
+/// What the checkpoint holds. Of the messages before the start only the first is kept, in a pack.
+const EXTENT: QueueExtent = QueueExtent { queue: QUEUE, floor: 0, start: 4, end: 7 };
+const SEGMENT_BYTES: u64 = 512;
+
+struct FirstIsPinned;
+
+impl Liveness for FirstIsPinned {
+    fn is_pinned(&self, _: QueueId, offset: Offset, _: &IndexEntry) -> bool {
+        offset == 0
+    }
+}
+
+fn body(offset: Offset) -> Bytes {
+    vec![offset as u8; 30].into()
+}
+
+fn folder() -> SimulatedDisk {
+    fastrand::seed(1);
+    let disk = SimulatedDisk::new(1);
+    let (store, _) = Store::open(Arc::new(disk.clone()), SEGMENT_BYTES, &|_| Ok(false)).unwrap();
+    for offset in 0..EXTENT.end + 3 {
+        let (mut payload, stamp) = (Vec::new(), Stamp { queue: QUEUE, offset, traits: Traits::default() });
+        let size = record::put_message(&mut payload, &stamp, &Message { body: body(offset), ..Message::default() });
+        let (id, position) = (EntryId { term: 1, index: offset }, store.log.end());
+        store.log.append(&Entry { id, kind: EntryKind::Records, payload: payload.into() }).unwrap();
+        store.log.sync().unwrap();
+        store.index.appender().push(&stamp, Entry::payload_position(position), size as usize);
+        if offset + 1 == EXTENT.end {
+            let checkpoint =
+                Checkpoint { last: Some(id), position: store.log.end(), queues: vec![EXTENT], state: Bytes::new() };
+            store.publish(&checkpoint).unwrap();
+            store.log.purge(id);
+            store.compact(&checkpoint, &FirstIsPinned, &|| true).unwrap();
+        }
+    }
+    disk
+}
+
+#[derive(Debug, Clone)]
+enum Harm {
+    Overwrite(Index, Vec<u8>),
+    Resize(Index),
+    Remove,
+}
+
+fn harms() -> impl Strategy<Value = Vec<(Index, Harm)>> {
+    let harm = prop_oneof![
+        8 => (any::<Index>(), prop::collection::vec(any::<u8>(), 1..16)).prop_map(|(at, bytes)| Harm::Overwrite(at, bytes)),
+        1 => any::<Index>().prop_map(Harm::Resize),
+        1 => Just(Harm::Remove),
+    ];
+    prop::collection::vec((any::<Index>(), harm), 0..4)
+}
+
+fn inflict(disk: &SimulatedDisk, file: Index, harm: &Harm) -> std::io::Result<()> {
+    let mut names = vec!["checkpoint".to_owned()];
+    for folder in ["log", "index"] {
+        names.extend(disk.list(folder)?.iter().map(|name| format!("{folder}/{name}")));
+    }
+    let name = file.get(&names);
+    let file = disk.open(name, true)?;
+    let span = file.size()? as usize + 40;
+    match harm {
+        Harm::Overwrite(at, bytes) => file.write_at(at.index(span) as u64, &[bytes]),
+        Harm::Resize(size) => file.resize(size.index(span) as u64),
+        Harm::Remove => disk.remove(name),
+    }
+}
+
+proptest! {
+    #[test]
+    fn a_damaged_folder_gives_the_right_messages_or_an_error(harms in harms()) {
+        let disk = folder();
+        harms.iter().for_each(|(file, harm)| inflict(&disk, *file, harm).unwrap());
+        let offline = Store::inspect(Arc::new(disk.clone())).and_then(|(store, checkpoint)| {
+            store.dump(|_, _, _| Ok(()))?;
+            store.verify(&checkpoint, || FirstIsPinned, |_| ())
+        });
+        let read = Store::open(Arc::new(disk), SEGMENT_BYTES, &|_| Ok(false)).and_then(|(store, _)| {
+            let held = EXTENT.start..EXTENT.end;
+            let entries = store.entries(QUEUE, held.clone(), EXTENT.start)?;
+            store.messages(QUEUE, &held.zip(entries).collect::<Vec<_>>())
+        });
+        if harms.is_empty() {
+            prop_assert!(offline.is_ok_and(|findings| findings.is_empty()) && read.is_ok());
+        }
+        if let Ok(messages) = read {
+            let bodies: Vec<_> = messages.into_iter().map(|stored| stored.message.body).collect();
+            prop_assert_eq!(bodies, (EXTENT.start..EXTENT.end).map(body).collect::<Vec<_>>());
+        }
+    }
+}
+
+#[test]
+fn gathering_from_a_real_file_copies_each_range_and_fails_past_its_end() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = OsDisk::lock(folder.path()).unwrap().open("file", true).unwrap();
+    let bytes: Vec<u8> = (0..100_000u32).map(|at| (at % 251) as u8).collect();
+    file.write_at(0, &[&bytes]).unwrap();
+    let ranges = |count: u64| (0..count).map(|at| at * 1000 + 7..at * 1000 + 300).collect::<Vec<_>>();
+    for ranges in [ranges(3), ranges(100)] {
+        let expected = ranges.iter().flat_map(|range| &bytes[range.start as usize..range.end as usize]);
+        assert!(file.gather(&ranges).unwrap().iter().eq(expected));
+    }
+    assert!(file.gather(&ranges(200)).is_err());
+}
