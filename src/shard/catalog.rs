@@ -1,0 +1,367 @@
+//! Declaring, finding and deleting topics and groups.
+
+use super::{
+    Change, Result, State, Turn,
+    group::{Group, GroupId, Role},
+    lane::{Hold, LaneId},
+};
+use crate::{
+    model::{
+        GroupConfig, KeyHash, MessageModel, Ordering, Placement, QueueId, QueueNumber, Refusal,
+        RefusalKind::{Conflict, NoGroup, NoTopic},
+        ShardAddress, Span, TopicConfig, TopicId, limits,
+        names::{self, quoted},
+    },
+    wire::{
+        admin::{Assign, DeclareGroup, DeclareTopic, DeleteGroup, DeleteTopic},
+        native::Route,
+    },
+};
+
+impl State {
+    pub fn shards(&self) -> Vec<ShardAddress> {
+        let mut shards = self.shards.clone();
+        shards.resize(shards.len().max(usize::from(self.shard) + 1), ShardAddress::default());
+        shards
+    }
+
+    /// The names of the declared topics, and of every group's retry topic.
+    pub fn topic_names(&self) -> Vec<String> {
+        let listed = |name: &&String| names::retry_group(name).is_none() && *name != names::DELAY_TOPIC;
+        let heads = self.groups.values().filter(|group| group.parent.is_none());
+        self.topic_ids
+            .keys()
+            .filter(listed)
+            .cloned()
+            .chain(heads.map(|group| names::retry_topic(&group.config.name)))
+            .collect()
+    }
+
+    /// Retry and dead-letter topics always have a route, and are made when they are first needed.
+    pub fn route(&self, topic: &str) -> Result<Route> {
+        let shards = self.shards();
+        if let Some(group) = names::retry_group(topic).or_else(|| names::dead_letter_group(topic)) {
+            names::check_group(group)?;
+            return Ok(Route { placement: one_per_shard(shards.len()), key_hash: KeyHash::default(), shards });
+        }
+        let config = &self.topics[&self.topic_id(topic)?].config;
+        Ok(Route { placement: config.placement.clone(), key_hash: config.key_hash, shards })
+    }
+
+    pub(super) fn topic_id(&self, name: &str) -> Result<TopicId> {
+        self.topic_ids.get(name).copied().filter(|_| name != names::DELAY_TOPIC).ok_or_else(|| undeclared(name, 8))
+    }
+
+    pub fn topic_name(&self, id: TopicId) -> Option<&str> {
+        self.topics.get(&id).map(|topic| topic.config.name.as_str())
+    }
+
+    /// The number of a topic's first queue on this shard. Stock clients count from it.
+    pub fn first_queue(&self, topic: &str) -> Result<QueueNumber> {
+        match self.topic_id(topic) {
+            Ok(id) => Ok(self.topics[&id].first),
+            Err(_) => self.route(topic).map(|_| self.shard),
+        }
+    }
+
+    pub fn queue_id(&self, topic: &str, number: QueueNumber) -> Result<QueueId> {
+        self.queue_in(self.topic_id(topic)?, number)
+    }
+
+    pub(super) fn queue_in(&self, topic: TopicId, number: QueueNumber) -> Result<QueueId> {
+        let found = &self.topics[&topic];
+        if !found.has(number) {
+            return Err(Refusal::invalid(format!(
+                "topic {} has no queue {number} on shard {}; it has {} queues, so fetch its route again",
+                found.config.name,
+                self.shard,
+                found.config.placement.queues()
+            )));
+        }
+        Ok(QueueId { topic, number })
+    }
+
+    pub(super) fn group_id(&self, name: &str) -> Result<GroupId> {
+        let found = self.group_ids.get(name).copied().filter(|id| self.groups[id].parent.is_none());
+        found.ok_or_else(|| {
+            NoGroup.because(format!("there is no group {}; `orderly get consumergroups` lists them", quoted(name)))
+        })
+    }
+
+    /// A group's settings, or those that a visitor's first use would give it.
+    pub fn group_config(&self, name: &str) -> Result<GroupConfig> {
+        names::check_group(name)?;
+        Ok(self
+            .group_id(name)
+            .map_or_else(|_| implicit_group(name, Ordering::Key), |id| self.groups[&id].config.clone()))
+    }
+
+    /// This shard's queues of a topic, if it exists.
+    pub(super) fn queues_of(&self, topic: &str) -> impl Iterator<Item = QueueId> + use<> {
+        self.topic_ids.get(topic).map(|id| self.topics[id].queue_ids(*id)).into_iter().flatten()
+    }
+}
+
+pub(super) fn implicit_group(name: &str, ordering: Ordering) -> GroupConfig {
+    GroupConfig { declared: false, ordering, ..GroupConfig::new(name, [""; 0]) }
+}
+
+fn one_per_shard(shards: usize) -> Placement {
+    Placement((0..shards as u16).map(|shard| Span { shard, queues: 1 }).collect())
+}
+
+/// The refusal for a topic that nobody has declared, with the manifest that would.
+pub fn undeclared(name: &str, queues: QueueNumber) -> Refusal {
+    if let Err(refusal) = names::check_topic(name) {
+        return NoTopic.because(refusal.text);
+    }
+    let words: Vec<_> =
+        name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let resource = words.join("-").to_ascii_lowercase();
+    NoTopic.because(format!(
+        "topic {name} is not declared; apply this manifest with `kubectl apply -f` or `orderly apply -f`: \
+         {{apiVersion: orderlymq.io/v1alpha1, kind: Topic, metadata: {{name: \"{resource}\"}}, \
+         spec: {{topicName: \"{name}\", queues: {queues}}}}}"
+    ))
+}
+
+fn check_owner(what: &str, name: &str, owner: &Option<String>, claims: [&Option<String>; 2]) -> Result<()> {
+    match owner {
+        Some(current) if !claims.contains(&owner) => Err(Conflict
+            .because(format!("{what} {name} belongs to {}; change it there, or use another name", quoted(current)))),
+        _ => Ok(()),
+    }
+}
+
+impl Turn<'_> {
+    pub fn set_replicas(&mut self, replicas: u8) {
+        if self.state.replicas != replicas {
+            self.emit(Change::Replicas(replicas));
+        }
+    }
+
+    pub fn set_shards(&mut self, shards: Vec<ShardAddress>) -> Result<()> {
+        Refusal::past_limit("shards", shards.len(), limits::SHARDS)?;
+        let declared = self
+            .state
+            .topics
+            .values()
+            .map(|topic| &topic.config)
+            .filter(|config| !names::is_system_topic(&config.name));
+        for config in declared {
+            if let Some(span) = config.placement.0.iter().find(|span| usize::from(span.shard) >= shards.len()) {
+                return Err(Conflict.because(format!(
+                    "shard {} holds queues of topic {}; keep the shard, or first delete the topic with deletionPolicy: Delete",
+                    span.shard, config.name
+                )));
+            }
+        }
+        if self.state.shards != shards {
+            self.emit(Change::Shards(shards));
+        }
+        Ok(())
+    }
+
+    pub fn declare_topic(&mut self, DeclareTopic { config, replacing }: DeclareTopic) -> Result<()> {
+        config.check()?;
+        let Ok(id) = self.state.topic_id(&config.name) else {
+            Refusal::past_limit("topics", self.state.topics.len() + 1, limits::TOPICS)?;
+            self.create_topic(config);
+            return Ok(());
+        };
+        let old = &self.state.topics[&id].config;
+        check_owner("topic", &old.name, &old.owner, [&config.owner, &replacing])?;
+        if (&old.placement, old.key_hash) != (&config.placement, config.key_hash) {
+            return Err(Conflict.because(format!(
+                "topic {} exists with {} queues on {} shard(s) and keyHash {:?}. These are fixed, since a change would \
+                 move keys between queues and break their order; use those values, or make a new topic",
+                old.name,
+                old.placement.queues(),
+                old.placement.0.len(),
+                old.key_hash
+            )));
+        }
+        if *old != config {
+            self.emit(Change::Topic { id, config, at: self.now.wall });
+        }
+        Ok(())
+    }
+
+    pub(super) fn create_topic(&mut self, config: TopicConfig) -> TopicId {
+        let id = TopicId(self.state.last_id + 1);
+        self.emit(Change::Topic { id, config, at: self.now.wall });
+        id
+    }
+
+    /// This shard's queue of a retry or dead-letter topic.
+    pub(super) fn system_queue(&mut self, name: &str) -> QueueId {
+        let placement = one_per_shard(usize::from(self.state.shard) + 1);
+        let known = self.state.topic_ids.get(name).copied();
+        let topic = known.unwrap_or_else(|| self.create_topic(TopicConfig { placement, ..TopicConfig::new(name, 1) }));
+        QueueId { topic, number: self.state.shard }
+    }
+
+    /// A topic to read. The retry or dead-letter topic of a group is made if need be.
+    fn readable_topic(&mut self, name: &str) -> Result<TopicId> {
+        self.state.topic_id(name).or_else(|_| {
+            self.state.route(name)?;
+            Refusal::past_limit("topics", self.state.topics.len() + 1, limits::TOPICS + 2 * limits::GROUPS)?;
+            Ok(self.system_queue(name).topic)
+        })
+    }
+
+    pub fn delete_topic(&mut self, DeleteTopic { name, owner }: DeleteTopic) -> Result<()> {
+        names::check_topic(&name)?;
+        if let Ok(id) = self.state.topic_id(&name) {
+            check_owner("topic", &name, &self.state.topics[&id].config.owner, [&owner; 2])?;
+            self.emit(Change::TopicDeleted(id));
+        }
+        Ok(())
+    }
+
+    pub fn declare_group(&mut self, DeclareGroup { config, replacing }: DeclareGroup) -> Result<()> {
+        config.check()?;
+        let Ok(id) = self.state.group_id(&config.name) else { return self.create_group(config, None).map(drop) };
+        let old = &self.state.groups[&id].config;
+        check_owner("group", &old.name, &old.owner, [&config.owner, &replacing])?;
+        for id in self.state.family(id) {
+            let group = &self.state.groups[&id];
+            let new =
+                if group.parent.is_some() { own_config(&config, group.config.name.clone()) } else { config.clone() };
+            self.reconfigure(id, new);
+        }
+        Ok(())
+    }
+
+    pub(super) fn reconfigure(&mut self, id: GroupId, config: GroupConfig) {
+        let Group { config: old, parent, created_at, .. } = &self.state.groups[&id];
+        if *old == config {
+            return;
+        }
+        let new_retry = old.retry != config.retry;
+        let new_terms = (old.lease, old.handler_timeout, old.declared)
+            != (config.lease, config.handler_timeout, config.declared)
+            || old.topics.iter().any(|topic| !config.topics.contains(topic));
+        self.emit(Change::Group { id, config, parent: *parent, at: *created_at });
+        if new_terms {
+            // Residents learn the group's terms, and are checked against them, when they join.
+            self.state.group_mut(id).live.members.values_mut().for_each(|member| member.session = 0);
+        }
+        for lane in self.state.lanes_of(id).into_iter().filter(|_| new_retry) {
+            self.make_ready(lane, |hold| *hold == Hold::Exhausted);
+        }
+        self.switch_mode(id);
+    }
+
+    pub(super) fn create_group(&mut self, config: GroupConfig, parent: Option<GroupId>) -> Result<GroupId> {
+        Refusal::past_limit("groups", self.state.groups.len() + 1, limits::GROUPS)?;
+        let id = GroupId(self.state.last_id + 1);
+        // Strictly after every stored message, so that "latest" can mean "since the group was made".
+        self.emit(Change::Group { id, config, parent, at: self.now.wall.max(self.state.clock + 1) });
+        Ok(id)
+    }
+
+    /// The named group, made from `first_use` if it does not exist.
+    pub(super) fn group_on_first_use(
+        &mut self,
+        name: &str,
+        first_use: impl FnOnce() -> GroupConfig,
+    ) -> Result<GroupId> {
+        self.state
+            .group_id(name)
+            .or_else(|_| names::check_group(name).and_then(|()| self.create_group(first_use(), None)))
+    }
+
+    /// Lets a group read `topic`. From then on an undeclared group holds the topic's messages back.
+    pub(super) fn admit_topic(&mut self, id: GroupId, topic: &str) -> Result<TopicId> {
+        let topic_id = self.readable_topic(topic)?;
+        let config = &self.state.groups[&id].config;
+        if config.topics.iter().any(|listed| listed == topic) || names::retry_group(topic) == Some(&config.name) {
+            return Ok(topic_id);
+        }
+        if config.declared || names::retry_group(topic).is_some() {
+            let name = &self.state.groups[&self.state.head_of(id)].config.name;
+            let why = format!("group {name} does not read topic {topic}; add it to the ConsumerGroup's spec.topics");
+            return Err(self.turn_away(id, Conflict.because(why)));
+        }
+        let mut config = config.clone();
+        config.topics.push(topic.into());
+        Refusal::past_limit("topics in a group", config.topics.len(), limits::TOPICS_PER_GROUP)?;
+        self.reconfigure(id, config);
+        Ok(topic_id)
+    }
+
+    pub fn delete_group(&mut self, DeleteGroup { name, owner }: DeleteGroup) -> Result<()> {
+        let Ok(id) = self.state.group_id(&name) else { return Ok(()) };
+        check_owner("group", &name, &self.state.groups[&id].config.owner, [&owner; 2])?;
+        for group in self.state.family(id).into_iter().rev() {
+            self.emit(Change::GroupDeleted(group));
+        }
+        for topic in [names::retry_topic(&name), names::dead_letter_topic(&name)] {
+            if let Ok(topic) = self.state.topic_id(&topic) {
+                self.emit(Change::TopicDeleted(topic));
+            }
+        }
+        Ok(())
+    }
+
+    /// Members and queues that are not here are passed over: the controller may be behind.
+    pub fn assign(&mut self, request: Assign) -> Result<()> {
+        let id = self.state.group_id(&request.group)?;
+        for assignment in request.assignments {
+            let group = &self.state.groups[&id];
+            if let Ok(queue) = self.state.queue_id(&assignment.topic, assignment.queue)
+                && let Some(&member) = group.member_ids.get(&assignment.member)
+                && matches!(group.members[&member].role, Role::Resident { .. })
+                && group.members[&member].subscriptions.contains_key(&assignment.topic)
+                && group.assignees.get(&queue) != Some(&member)
+            {
+                self.emit(Change::Assigned(LaneId { group: id, queue }, member));
+            }
+        }
+        Ok(())
+    }
+
+    /// Why the declared ordering or message model cannot take effect yet.
+    pub(super) fn switch_obstacle(&self, id: GroupId) -> Option<&'static str> {
+        let group = &self.state.groups[&id];
+        let has_members = |id: &GroupId| !self.state.groups[id].members.is_empty();
+        if group.model != group.config.message_model && self.state.family(id).iter().any(has_members) {
+            return Some("messageModel changes once the group has no members; stop its consumers");
+        }
+        // Queue and Key share their open keys, and the lease keeps them apart. None has no keys.
+        if (group.ordering == Ordering::None) == (group.config.ordering == Ordering::None) {
+            return None;
+        }
+        let mut lanes = group.lanes.iter().filter(|(queue, _)| !self.is_retry_queue(**queue)).map(|(_, lane)| lane);
+        if lanes.clone().any(|lane| lane.by_hold.parked + lane.by_hold.exhausted > 0) {
+            return Some(
+                "ordering changes once no key is parked or blocked; redrive or discard them with `orderly dlq`",
+            );
+        }
+        let busy = lanes.any(|lane| {
+            !lane.open.is_empty() || lane.lease.is_some_and(|lease| group.members[&lease.member].stock().is_none())
+        });
+        busy.then_some(DRAINING)
+    }
+
+    pub(super) fn switch_mode(&mut self, id: GroupId) {
+        let group = &self.state.groups[&id];
+        if group.is_switching() && self.switch_obstacle(id).is_none() {
+            self.emit(Change::Mode { group: id, ordering: group.config.ordering, model: group.config.message_model });
+        }
+    }
+
+    pub(super) fn is_retry_queue(&self, queue: QueueId) -> bool {
+        names::retry_group(&self.state.topics[&queue.topic].config.name).is_some()
+    }
+}
+
+/// While this is the obstacle, no new message is begun.
+pub(super) const DRAINING: &str = "ordering changes once the messages that were begun are settled";
+
+/// The settings of one member's own progress in a broadcasting group.
+pub(super) fn own_config(shared: &GroupConfig, name: String) -> GroupConfig {
+    let ordering = if shared.ordering == Ordering::None { Ordering::Queue } else { shared.ordering };
+    GroupConfig { name, ordering, message_model: MessageModel::Clustering, ..shared.clone() }
+}

@@ -1,0 +1,160 @@
+//! Everything but messages that the log holds. This is a stored format: add variants, and change none.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    group::{GroupId, Member, MemberId},
+    lane::{LaneId, Lease, OpenKey},
+};
+use crate::{
+    model::{
+        GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, ShardAddress, TopicConfig,
+        TopicId,
+    },
+    wire::native::SendNumber,
+};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    Replicas(u8),
+    Shards(Vec<ShardAddress>),
+    Topic {
+        id: TopicId,
+        config: TopicConfig,
+        at: Millis,
+    },
+    TopicDeleted(TopicId),
+    /// Retention or a quota has moved a queue's start. `dropped` counts the messages that the quota took.
+    Trimmed {
+        queue: QueueId,
+        start: Offset,
+        bytes: u64,
+        dropped: u64,
+    },
+
+    /// A numbered send was stored. `firsts` has its first offset in each queue.
+    Numbered {
+        number: SendNumber,
+        firsts: Vec<(QueueNumber, Offset)>,
+        at: Millis,
+    },
+    ProducersForgotten {
+        idle_before: Millis,
+    },
+
+    /// With a `parent`, the group is one member's own progress in that broadcasting group.
+    Group {
+        id: GroupId,
+        config: GroupConfig,
+        parent: Option<GroupId>,
+        at: Millis,
+    },
+    GroupDeleted(GroupId),
+    /// A declared ordering and message model take effect.
+    Mode {
+        group: GroupId,
+        ordering: Ordering,
+        model: MessageModel,
+    },
+    Member {
+        group: GroupId,
+        id: MemberId,
+        member: Member,
+    },
+    MemberGone {
+        group: GroupId,
+        id: MemberId,
+        at: Millis,
+    },
+    Assigned(LaneId, MemberId),
+    Counted {
+        group: GroupId,
+        failed_attempts: u64,
+        expired_leases: u64,
+    },
+
+    Granted(LaneId, Lease),
+    /// The flag says that the holder gave the lease up itself.
+    Released(LaneId, bool),
+    /// Also starts a lane.
+    Cursor(LaneId, Offset),
+    Key(LaneId, KeyId, Option<OpenKey>),
+    /// A settled message must be delivered again, or (false) has been.
+    Again(LaneId, KeyId, Offset, bool),
+    /// Forgets all open keys but those that are out, and marks the lane as rewound.
+    Reset(LaneId, Offset),
+    Rewound(LaneId, bool),
+    Provisional(LaneId, bool),
+
+    /// A copy went to the group's dead-letter topic. An `origin` is kept for a redrive.
+    DeadLettered {
+        group: GroupId,
+        origin: Option<(QueueId, Offset)>,
+    },
+    /// The `count` pending dead letters below `below`, of one key or of all, are redriven or discarded.
+    Resolved {
+        group: GroupId,
+        key: Option<KeyId>,
+        below: Offset,
+        count: u64,
+    },
+}
+
+impl Change {
+    /// Changes that come with every message leave field names out.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let frequent = matches!(self, Self::Key(..) | Self::Cursor(..) | Self::Again(..) | Self::Numbered { .. });
+        let write = if frequent { rmp_serde::encode::write } else { rmp_serde::encode::write_named };
+        write(out, self).expect("a change is plain data");
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, rmp_serde::decode::Error> {
+        rmp_serde::from_slice(bytes)
+    }
+
+    /// Whether a controller should hear of it at once.
+    pub(super) fn changes_shape(&self) -> bool {
+        matches!(
+            self,
+            Self::Replicas(_)
+                | Self::Shards(_)
+                | Self::Topic { .. }
+                | Self::TopicDeleted(_)
+                | Self::Group { .. }
+                | Self::GroupDeleted(_)
+                | Self::Mode { .. }
+                | Self::Member { .. }
+                | Self::MemberGone { .. }
+                | Self::Assigned(..)
+        )
+    }
+
+    pub(super) fn group(&self) -> Option<GroupId> {
+        match self {
+            Self::Replicas(_)
+            | Self::Shards(_)
+            | Self::Topic { .. }
+            | Self::TopicDeleted(_)
+            | Self::Trimmed { .. }
+            | Self::Numbered { .. }
+            | Self::ProducersForgotten { .. } => None,
+            Self::Group { id: group, .. }
+            | Self::GroupDeleted(group)
+            | Self::Mode { group, .. }
+            | Self::Member { group, .. }
+            | Self::MemberGone { group, .. }
+            | Self::Counted { group, .. }
+            | Self::DeadLettered { group, .. }
+            | Self::Resolved { group, .. } => Some(*group),
+            Self::Assigned(lane, _)
+            | Self::Granted(lane, _)
+            | Self::Released(lane, _)
+            | Self::Cursor(lane, _)
+            | Self::Key(lane, ..)
+            | Self::Again(lane, ..)
+            | Self::Reset(lane, _)
+            | Self::Provisional(lane, _)
+            | Self::Rewound(lane, _) => Some(lane.group),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Delayed messages. They wait in a topic with one queue per delay level, so each queue falls due in order.
+//! A delay between two levels takes several steps.
+
+use super::{Change, Result, Turn, send::Facts};
+use crate::model::{
+    Message, Millis, Offset, Placement, QueueId, Refusal, RefusalKind::Conflict, Span, TopicConfig, TopicId, limits,
+    names, properties,
+};
+
+const SECOND: Millis = 1_000;
+
+/// RocketMQ's own.
+pub const DEFAULT_DELAY_LEVELS: &str = "1s,5s,10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m,10m,20m,30m,1h,2h";
+
+/// On a waiting copy: the topic and queue that it is for.
+const TARGET: &str = "ORDERLY_TARGET";
+/// The most messages that one tick moves from one level.
+const RELEASE_BATCH: Offset = 512;
+
+impl Turn<'_> {
+    pub(super) fn level_delay(&self, level: u64) -> Millis {
+        let levels = &self.live.settings.delay_levels;
+        levels[(level.max(1) as usize).min(levels.len()) - 1]
+    }
+
+    /// When a message asks to be delivered, unless that is at once.
+    pub(super) fn due_time(&self, message: &Message) -> Result<Option<Millis>> {
+        let number = |name: &str| match message.properties.get(name).map(str::parse::<i64>) {
+            Some(Err(_)) => Err(Refusal::invalid(format!("the property {name} must be a whole number"))),
+            Some(Ok(number)) if number > 0 => Ok(Some(number as u64)),
+            _ => Ok(None),
+        };
+        let [level, seconds, millis, time, start] = properties::DELAYS.map(number);
+        let until = time?.or(start?).map(|time| time.saturating_sub(self.now.wall));
+        let delay = level?
+            .map(|level| self.level_delay(level))
+            .or(seconds?.map(|seconds| seconds.saturating_mul(SECOND)))
+            .or(millis?)
+            .or(until);
+        if delay.is_some_and(|delay| delay > limits::DELAY_MAX) {
+            return Err(Refusal::invalid("a message can be delayed by at most 72 hours"));
+        }
+        Ok(delay.map(|delay| self.now.wall + delay))
+    }
+
+    pub(super) fn check_delay_keeps_order(&self, topic: TopicId, facts: &Facts<'_>) -> Result<()> {
+        let name = &self.state.topics[&topic].config.name;
+        let mut readers = self.state.groups.values().filter(|group| group.config.topics.contains(name)).peekable();
+        let unread = readers.peek().is_none();
+        let why = match readers.find(|group| group.parent.is_none() && group.keeps_order()) {
+            Some(group) => format!("group {} reads topic {name} in order", group.config.name),
+            None if unread && !facts.key.is_empty() => "it has a key".into(),
+            None => return Ok(()),
+        };
+        Err(Conflict.because(format!(
+            "a delayed message would fall behind later ones, and {why}; send it without a delay, \
+             or to a topic that only groups with ordering: None read"
+        )))
+    }
+
+    /// Returns its offset among the waiting messages, or `None` if it is a resend.
+    pub(super) fn delay(
+        &mut self,
+        target: QueueId,
+        message: &Message,
+        due: Millis,
+        fingerprint: u64,
+    ) -> Option<Offset> {
+        let (target, due_text) = (format!("{}/{}", target.topic.0, target.number), due.to_string());
+        let properties = message.properties.with(&[(TARGET, &target), (properties::DUE, &due_text)]);
+        let topic = self.state.topic_ids.get(names::DELAY_TOPIC).copied().unwrap_or_else(|| {
+            let placement = Placement(vec![Span { shard: self.state.shard, queues: limits::DELAY_LEVELS as u16 }]);
+            self.create_topic(TopicConfig { placement, ..TopicConfig::new(names::DELAY_TOPIC, 1) })
+        });
+        let (levels, left) = (&self.live.settings.delay_levels, due.saturating_sub(self.now.wall));
+        let number = levels.partition_point(|&level| level <= left).saturating_sub(1) as u16;
+        // A resend that names a time has less of its delay left, and so may belong to another level.
+        if (0..levels.len() as u16)
+            .any(|number| self.first_copy(QueueId { topic, number }, fingerprint, message).is_some())
+        {
+            return None;
+        }
+        self.store(QueueId { topic, number }, &Message { properties, ..message.clone() }, fingerprint)
+    }
+
+    pub(super) fn release_delayed(&mut self) -> Result<()> {
+        for queue in self.state.queues_of(names::DELAY_TOPIC) {
+            let wait = self.level_delay(u64::from(queue.number) + 1);
+            let (first, mut bytes, mut start) = (self.state.queue(queue).start, 0, 0);
+            if self.oldest(queue)?.is_none_or(|oldest| oldest + wait > self.now.wall) {
+                continue;
+            }
+            let mut due = Vec::new();
+            for (offset, entry) in (first..).zip(self.entries(queue, first..first + RELEASE_BATCH)?) {
+                if entry.traits.stored_at + wait > self.now.wall || bytes > limits::MIB as u64 {
+                    break;
+                }
+                due.push(self.log.read(queue, offset)?.1.message);
+                (start, bytes) = (offset + 1, bytes + u64::from(entry.size));
+            }
+            due.into_iter().for_each(|message| self.step(message));
+            self.emit(Change::Trimmed { queue, start, bytes, dropped: 0 });
+        }
+        Ok(())
+    }
+
+    /// Moves a message to its target, or to a shorter level if it is not due yet.
+    fn step(&mut self, message: Message) {
+        let target = message.properties.get(TARGET).and_then(|target| {
+            let (topic, number) = target.split_once('/')?;
+            Some(QueueId { topic: TopicId(topic.parse().ok()?), number: number.parse().ok()? })
+        });
+        let Some(target) = target.filter(|target| self.state.topics.contains_key(&target.topic)) else { return };
+        match message.properties.parsed(properties::DUE) {
+            Some(due) if due > self.now.wall => self.delay(target, &message, due, 0),
+            _ => {
+                let spent = [TARGET, properties::DUE].into_iter().chain(properties::DELAYS).map(|name| (name, ""));
+                self.store(
+                    target,
+                    &Message { properties: message.properties.with(&spent.collect::<Vec<_>>()), ..message },
+                    0,
+                )
+            }
+        };
+    }
+}

@@ -1,0 +1,201 @@
+//! Handing out single messages, each under a grant of its key.
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Change, Result, SCAN_BUDGET, Turn,
+    dispatch::Round,
+    group::MemberId,
+    lane::{Failure, Hold, LaneId, OpenKey, Out},
+    progress::{Allowance, unit_of},
+    settle::SUSPECT_AFTER_CRASHES,
+};
+use crate::model::{IndexEntry, KeyId, Offset, Ordering, QueueId, TagFilter, limits, properties};
+
+impl Turn<'_> {
+    /// Gives a visitor the first message of a queue that keeps its order.
+    pub(super) fn hand_out_head(&mut self, id: LaneId, filter: &TagFilter, round: &mut Round) -> Result<()> {
+        if round.keys == 0 || round.reply.is_spent() {
+            return Ok(());
+        }
+
+        let (lane, from) = (self.state.lane(id), self.resume_at(id));
+        let mut picked = self.pick(id, true, from, filter, Allowance::ONE)?;
+        while picked.messages.is_empty() && picked.next < lane.cursor {
+            picked = self.pick(id, true, picked.next, filter, Allowance::ONE)?;
+        }
+        match picked.messages.pop() {
+            Some((offset, entry)) => {
+                self.open_head(id, offset, entry.traits.key)?;
+                let open = self.state.lane(id).open[&entry.traits.key].clone();
+                self.hand_out(id, entry.traits.key, open, (offset, entry), round);
+            }
+            None => {
+                self.effects.unfinished |= picked.next - from >= SCAN_BUDGET;
+                self.settle_through(id, picked.next)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn hand_out(&mut self, id: LaneId, key: KeyId, open: OpenKey, message: (Offset, IndexEntry), round: &mut Round) {
+        let shared = round
+            .handouts
+            .last()
+            .filter(|last| last.queue == id.queue && last.token == self.state.last_token && !last.run);
+        let token = shared.map_or(self.state.last_token + 1, |last| last.token);
+        self.add(&mut round.handouts, id.queue, (token, false), message, Some(&open));
+        round.keys -= 1;
+        round.reply.spend(&message.1);
+        let out = Out { member: round.member, token, offset: message.0, visit: round.visit };
+        self.emit(Change::Key(id, key, Some(OpenKey { hold: Hold::Out(out), ..open })));
+        self.state.lane_mut(id).by_hold.out.insert(key, self.now.steady);
+    }
+
+    pub(super) fn hand_out_keys(
+        &mut self,
+        id: LaneId,
+        ordering: Ordering,
+        filter: &TagFilter,
+        round: &mut Round,
+    ) -> Result<()> {
+        let (mut after, mut budget) = ((0, 0), SCAN_BUDGET);
+        while round.keys > 0 && !round.reply.is_spent() {
+            let lane = self.state.lane(id);
+            let Some(&(lowest, key)) = lane.by_hold.ready.range(after..).next() else {
+                return if round.draining && !self.is_retry_queue(id.queue) {
+                    Ok(())
+                } else {
+                    self.open_keys(id, ordering, filter, round)
+                };
+            };
+            if budget == 0 {
+                self.effects.unfinished = true;
+                break;
+            }
+            after = (lowest, key);
+            let Some((offset, entry)) = self.next_of(id, ordering, key, &mut budget)? else { continue };
+            let open = self.state.lane(id).open[&key].clone();
+            if !filter.wants_hash(entry.traits.tag) {
+                self.settle_one(id, key, offset);
+            } else if self.may_try(id, key, open.failure_at(offset), round.member) {
+                self.hand_out(id, key, open, (offset, entry), round);
+            } else {
+                after = key.checked_add(1).map_or((lowest + 1, 0), |next| (lowest, next));
+            }
+        }
+        Ok(())
+    }
+
+    /// A member gets one suspect at a time, so that a message that crashes consumers drags no other down with it.
+    fn may_try(&mut self, id: LaneId, key: KeyId, failure: Option<&Failure>, member: MemberId) -> bool {
+        if failure.is_none_or(|failure| failure.crashes < SUSPECT_AFTER_CRASHES) {
+            return true;
+        }
+        let group = self.state.group_mut(id.group);
+        let last = group.live_member(member).suspect.and_then(|(queue, key)| group.lanes.get(&queue)?.open.get(&key));
+        let free = last.is_none_or(|open| open.failure.is_none() || open.out().is_none_or(|out| out.member != member));
+        if free {
+            group.live_member(member).suspect = Some((id.queue, key));
+        }
+        free
+    }
+
+    /// The first unsettled message of a ready key. `None` if the search has only moved the key's `from`.
+    fn next_of(
+        &mut self,
+        id: LaneId,
+        ordering: Ordering,
+        key: KeyId,
+        budget: &mut Offset,
+    ) -> Result<Option<(Offset, IndexEntry)>> {
+        let lane = self.state.lane(id);
+        let open = &lane.open[&key];
+        let from = lane.first_again(key).or(lane.live.next_of.get(&key).copied()).unwrap_or(open.from);
+        let (mut found, mut seen) = (None, FxHashMap::default());
+        let next = self.scan(id.queue, from..lane.cursor, 1, |offset, entry| {
+            let other = unit_of(ordering, offset, entry);
+            if other == key {
+                found = Some((offset, *entry));
+            } else if lane
+                .open
+                .get(&other)
+                .is_some_and(|open| open.hold == Hold::Ready && (from..=offset).contains(&open.from))
+            {
+                // With many keys behind the cursor, one search finds the next message of most of them.
+                seen.entry(other).or_insert(offset);
+            }
+            found.is_none()
+        })?;
+        *budget = budget.saturating_sub(next - from + 1);
+        let rest = (next < lane.cursor).then(|| OpenKey { from: open.from.max(next), ..open.clone() });
+        self.state.lane_mut(id).live.next_of.extend(seen);
+        if found.is_none() {
+            assert!(rest.is_some(), "an open key has a message below the cursor");
+            self.emit(Change::Key(id, key, rest));
+        }
+        Ok(found)
+    }
+
+    /// Moves the cursor on, handing out the first message of each key that is not open yet.
+    fn open_keys(&mut self, id: LaneId, ordering: Ordering, filter: &TagFilter, round: &mut Round) -> Result<()> {
+        let lane = self.state.lane(id);
+        let from = lane.cursor;
+        if from >= self.state.queue(id.queue).end {
+            return Ok(());
+        }
+        let room = limits::OPEN_KEYS.saturating_sub(lane.open.len());
+        let mut allowance = Allowance { messages: round.keys.min(round.reply.messages).min(room), ..round.reply };
+        let (mut firsts, mut passed) = (Vec::new(), FxHashMap::<KeyId, u64>::default());
+        let next = self.scan(id.queue, from..Offset::MAX, allowance.messages, |offset, entry| {
+            let key = unit_of(ordering, offset, entry);
+            if allowance.is_spent() {
+                return false;
+            } else if let Some(count) = passed.get_mut(&key) {
+                *count += 1;
+            } else if lane.open.contains_key(&key) {
+                passed.insert(key, 1);
+            } else if filter.wants_hash(entry.traits.tag) {
+                allowance.spend(entry);
+                passed.insert(key, 1);
+                firsts.push((key, (offset, *entry)));
+            }
+            true
+        })?;
+        let retries = self.is_retry_queue(id.queue);
+        let opened = |(key, message): (KeyId, (Offset, IndexEntry))| {
+            let ready = OpenKey::ready(message.0, passed.remove(&key).unwrap_or(1));
+            Ok((key, message, if retries { self.retried_copy(id.queue, ready)? } else { ready }))
+        };
+        for (key, message, open) in firsts.into_iter().map(opened).collect::<Result<Vec<_>>>()? {
+            match open.hold {
+                Hold::Ready => self.hand_out(id, key, open, message, round),
+                _ => {
+                    self.emit(Change::Key(id, key, Some(open)));
+                    self.effects.unfinished = true;
+                }
+            }
+        }
+        for (key, count) in passed {
+            let open = &self.state.lane(id).open[&key];
+            self.emit(Change::Key(id, key, Some(OpenKey { pending: open.pending + count, ..open.clone() })));
+        }
+        self.effects.unfinished |= next - from >= SCAN_BUDGET;
+        self.move_cursor(id, next);
+        Ok(())
+    }
+
+    /// A copy in the retry topic brings its attempts and its due time with it.
+    fn retried_copy(&self, queue: QueueId, open: OpenKey) -> Result<OpenKey> {
+        let (_, stored) = self.log.read(queue, open.from)?;
+        let (found, attempts) = (&stored.message.properties, stored.message.failures);
+        let error = found.get(properties::ERROR).unwrap_or_default().into();
+        let failure = Failure { offset: open.from, attempts, crashes: 0, error, since: stored.stored_at };
+        let due = found.parsed(properties::DUE).filter(|due| *due > self.now.wall);
+        Ok(OpenKey {
+            hold: due.map_or(Hold::Ready, Hold::Backoff),
+            failure: (attempts > 0).then(|| failure.into()),
+            ..open
+        })
+    }
+}

@@ -1,0 +1,285 @@
+//! One group's progress in one queue, and who may work on it.
+//!
+//! Everything from the `cursor` on is unsettled. Below it, only the messages of *open* keys are: those
+//! at or after the key's `from`, and those listed in `again`. So a key with a million waiting messages
+//! costs one entry, and its backlog is read again from the index.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::group::{GroupId, MemberId};
+use crate::model::{KeyId, Millis, Offset, QueueId, Token};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LaneId {
+    pub(super) group: GroupId,
+    pub(super) queue: QueueId,
+}
+
+/// A grant of the whole queue. While there is one, no key is out.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub(super) member: MemberId,
+    pub(super) token: Token,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenKey {
+    /// The key's messages below this are settled, but for those in `again`. It need not be one of them.
+    pub(super) from: Offset,
+    /// The key's unsettled messages below the cursor. A ready key closes when there are none.
+    pub(super) pending: u64,
+    pub(super) hold: Hold,
+    pub(super) failure: Option<Box<Failure>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Hold {
+    Ready,
+    Out(Out),
+    /// Waits for a retry until this wall time.
+    Backoff(Millis),
+    /// Out of attempts, and not dead-lettered.
+    Exhausted,
+    Parked,
+    /// Unparked while a member leased the queue. That member's acknowledgements must not cover it, so it
+    /// becomes ready only when the lease ends.
+    Redriven,
+}
+
+/// A grant of one message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Out {
+    pub member: MemberId,
+    pub token: Token,
+    pub offset: Offset,
+    /// A visitor's time limit, and the request that it came by.
+    pub visit: Option<(Millis, u64)>,
+}
+
+/// The failed attempts at one message.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Failure {
+    pub offset: Offset,
+    pub attempts: u32,
+    /// How many of the last attempts in a row ended with the death of the consumer.
+    pub crashes: u32,
+    pub error: String,
+    pub since: Millis,
+}
+
+impl OpenKey {
+    pub(super) fn ready(from: Offset, pending: u64) -> Self {
+        Self { from, pending, hold: Hold::Ready, failure: None }
+    }
+
+    pub(super) fn out(&self) -> Option<&Out> {
+        if let Hold::Out(out) = &self.hold { Some(out) } else { None }
+    }
+
+    pub(super) fn failure_at(&self, offset: Offset) -> Option<&Failure> {
+        self.failure.as_deref().filter(|failure| failure.offset == offset)
+    }
+
+    pub(super) fn with(&self, hold: Hold) -> Self {
+        Self { hold, ..self.clone() }
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(super) struct Lane {
+    pub cursor: Offset,
+    pub open: FxHashMap<KeyId, OpenKey>,
+    again: BTreeSet<(KeyId, Offset)>,
+    pub lease: Option<Lease>,
+    /// The last holder, if it gave the lease up itself. Stock clients unlock before their last commit.
+    pub released_by: Option<MemberId>,
+    /// The last holder, if its lease ran out.
+    pub lapsed_on: Option<MemberId>,
+    /// Progress was moved under those who work on the queue. What they report no longer counts.
+    pub rewound: bool,
+    /// A stock consumer has locked the queue but not yet said, by its first pull, where it starts.
+    pub provisional: bool,
+    /// No pending dead letter came from below this.
+    pub lowest_dead: Option<Offset>,
+    #[serde(skip)]
+    pub by_hold: ByHold,
+    #[serde(skip)]
+    pub live: LiveLane,
+}
+
+/// The open keys, sorted by what they wait for.
+#[derive(Debug, Clone, Default)]
+pub(super) struct ByHold {
+    /// By the lowest offset at which their next message can be.
+    pub ready: BTreeSet<(Offset, KeyId)>,
+    pub backoff: BTreeSet<(Millis, KeyId)>,
+    /// With the steady time from which each grant counts.
+    pub out: FxHashMap<KeyId, Millis>,
+    pub exhausted: usize,
+    pub parked: usize,
+    pub redriven: usize,
+    pub pending: u64,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct LiveLane {
+    /// What a resident holder has been given. `None` if this leader or session does not know.
+    pub run: Option<Run>,
+    pub recalled: bool,
+    pub renewed_at: Millis,
+    pub moved_at: Millis,
+    /// No ready key has an unsettled message below this, though its `from` may be lower.
+    pub settled_through: Offset,
+    /// Messages below this go out one at a time, so that a crash points to its cause.
+    pub alone_until: Offset,
+    /// Nothing goes out before this time, because the last read failed.
+    pub resting_until: Millis,
+    /// The next message of ready keys, as seen while looking for another's.
+    pub next_of: FxHashMap<KeyId, Offset>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Run {
+    pub next: Offset,
+    /// Delivered and not acknowledged, each with its size.
+    pub unsettled: VecDeque<(Offset, u32)>,
+    pub bytes: u64,
+    /// Whether anything has gone out under the lease, which shows that its grant is committed.
+    pub begun: bool,
+}
+
+impl Lane {
+    pub fn restore(&mut self) {
+        self.by_hold = ByHold::default();
+        for (key, open) in std::mem::take(&mut self.open) {
+            self.put_key(key, Some(open));
+        }
+    }
+
+    pub fn renew_all(&mut self, now: Millis) {
+        (self.live.renewed_at, self.live.moved_at) = (now, now);
+        self.by_hold.out.values_mut().for_each(|since| *since = now);
+    }
+
+    pub fn is_unsettled(&self, key: KeyId, offset: Offset) -> bool {
+        offset >= self.cursor
+            || self.open.get(&key).is_some_and(|open| offset >= open.from || self.is_again(key, offset))
+    }
+
+    /// Whether a holder of the whole queue gets this message.
+    pub fn is_deliverable(&self, key: KeyId, offset: Offset) -> bool {
+        self.is_unsettled(key, offset) && self.open.get(&key).is_none_or(|open| open.hold == Hold::Ready)
+    }
+
+    pub fn is_again(&self, key: KeyId, offset: Offset) -> bool {
+        self.again.contains(&(key, offset))
+    }
+
+    pub fn first_again(&self, key: KeyId) -> Option<Offset> {
+        self.again.range((key, 0)..=(key, Offset::MAX)).next().map(|(_, offset)| *offset)
+    }
+
+    fn lowest_of(&self, key: KeyId, open: &OpenKey) -> Offset {
+        self.first_again(key).unwrap_or(open.from)
+    }
+
+    /// Nothing below this is deliverable.
+    pub fn resume_at(&self) -> Offset {
+        self.by_hold.ready.first().map_or(self.cursor, |(offset, _)| self.cursor.min(*offset))
+    }
+
+    /// Nothing below this is unsettled.
+    pub fn lowest_unsettled(&self) -> Offset {
+        self.open.iter().map(|(key, open)| self.lowest_of(*key, open)).fold(self.cursor, Offset::min)
+    }
+
+    /// Whether a message that is out, waits for its retry or is exhausted holds up a queue that keeps its order.
+    pub fn is_held_up(&self) -> bool {
+        !self.by_hold.out.is_empty() || !self.by_hold.backoff.is_empty() || self.by_hold.exhausted > 0
+    }
+
+    pub fn keys_out(&self) -> impl Iterator<Item = (KeyId, &Out)> {
+        self.by_hold.out.keys().filter_map(|key| Some((*key, self.open[key].out()?)))
+    }
+
+    pub fn keys_where(&self, wanted: impl Fn(&Hold) -> bool) -> Vec<KeyId> {
+        self.open.iter().filter(|(_, open)| wanted(&open.hold)).map(|(key, _)| *key).collect()
+    }
+
+    /// Returns what the key was before.
+    pub fn put_key(&mut self, key: KeyId, new: Option<OpenKey>) -> Option<OpenKey> {
+        let out_since = self.by_hold.out.get(&key).copied();
+        let old = self.open.remove(&key);
+        if let Some(old) = &old {
+            self.sort(key, old, false);
+        }
+        self.live.next_of.remove(&key);
+        if let Some(new) = new.filter(|new| new.pending > 0 || new.hold != Hold::Ready) {
+            self.sort(key, &new, true);
+            if new.hold == Hold::Ready {
+                self.live.settled_through = self.live.settled_through.min(self.lowest_of(key, &new));
+            }
+            if let Some(since) = self.by_hold.out.get_mut(&key) {
+                *since = out_since.unwrap_or(0);
+            }
+            self.open.insert(key, new);
+        }
+        old
+    }
+
+    /// Adds an open key to [`ByHold`], or takes it out.
+    fn sort(&mut self, key: KeyId, open: &OpenKey, add: bool) {
+        let lowest = self.lowest_of(key, open);
+        let put = |set: &mut BTreeSet<_>, item| _ = if add { set.insert(item) } else { set.remove(&item) };
+        let count = |count: &mut usize| *count = if add { *count + 1 } else { *count - 1 };
+        let by_hold = &mut self.by_hold;
+        by_hold.pending = if add { by_hold.pending + open.pending } else { by_hold.pending - open.pending };
+        match open.hold {
+            Hold::Ready => put(&mut by_hold.ready, (lowest, key)),
+            Hold::Backoff(until) => put(&mut by_hold.backoff, (until, key)),
+            Hold::Out(_) => _ = if add { by_hold.out.insert(key, 0) } else { by_hold.out.remove(&key) },
+            Hold::Exhausted => count(&mut by_hold.exhausted),
+            Hold::Parked => count(&mut by_hold.parked),
+            Hold::Redriven => count(&mut by_hold.redriven),
+        }
+    }
+
+    pub fn put_again(&mut self, key: KeyId, offset: Offset, wanted: bool) {
+        let (out_since, open) = (self.by_hold.out.get(&key).copied(), self.put_key(key, None));
+        if wanted {
+            self.again.insert((key, offset));
+        } else {
+            self.again.remove(&(key, offset));
+        }
+        self.put_key(key, open);
+        self.by_hold.out.extend(out_since.map(|since| (key, since)));
+    }
+
+    pub fn grant(&mut self, lease: Lease) {
+        (self.lease, self.released_by, self.lapsed_on) = (Some(lease), None, None);
+    }
+
+    pub fn release(&mut self, freely: bool) {
+        let holder = self.lease.take().map(|lease| lease.member);
+        self.released_by = holder.filter(|_| freely);
+        self.lapsed_on = holder.filter(|_| !freely);
+        (self.live.run, self.live.recalled) = (None, false);
+        if self.by_hold.redriven > 0 {
+            for key in self.keys_where(|hold| *hold == Hold::Redriven) {
+                self.put_key(key, Some(self.open[&key].with(Hold::Ready)));
+            }
+        }
+    }
+
+    pub fn reset(&mut self, cursor: Offset) {
+        for key in self.keys_where(|hold| !matches!(hold, Hold::Out(_))) {
+            self.put_key(key, None);
+        }
+        self.again.clear();
+        self.provisional = false;
+        (self.cursor, self.rewound, self.live.settled_through, self.live.alone_until) = (cursor, true, 0, 0);
+    }
+}

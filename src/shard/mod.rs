@@ -1,0 +1,254 @@
+//! The rules of one shard: sends, leases, progress, retries and retention. No I/O and no clock.
+//!
+//! Every replica has a [`State`], which is the sum of the messages and [`Change`]s in its log. The
+//! leader has a second copy, a [`Leader`], that runs ahead of the log. For each request it takes a
+//! [`Turn`]: it decides, writes its decisions to the [`Log`] and applies them to its own copy at
+//! once. The caller answers only when they are committed. Applying decides nothing.
+//!
+//! Fields named `live` are the leader's own. A new leader starts them afresh.
+
+mod catalog;
+mod change;
+mod dead_letters;
+mod delay;
+mod dispatch;
+mod dispatch_keys;
+mod dispatch_runs;
+mod group;
+mod lane;
+mod members;
+mod progress;
+mod report;
+mod resend;
+mod retention;
+mod send;
+mod settle;
+mod state;
+mod stock_members;
+mod stock_pull;
+#[cfg(test)]
+pub mod tests;
+mod traffic;
+
+use std::{net::SocketAddr, ops::Range};
+
+pub use catalog::undeclared;
+pub use change::Change;
+pub use dead_letters::pending_origin;
+pub use delay::DEFAULT_DELAY_LEVELS;
+pub use dispatch::{Handed, Handout};
+pub use group::{GroupId, Library};
+pub use resend::{RESEND_WINDOW, Resends};
+pub use state::State;
+pub use stock_members::{StockConsumer, StockQueue};
+pub use stock_pull::{Pull, Pulled};
+
+use crate::{
+    model::{IndexEntry, Message, Millis, Offset, QueueId, Refusal, Stamp, Stored},
+    wire::report::Version,
+};
+
+type Result<T> = std::result::Result<T, Refusal>;
+
+/// The most index entries that one step looks at, so that no request holds up the others for long.
+const SCAN_BUDGET: Offset = if cfg!(test) { 16 } else { 65_536 };
+
+/// The log and its index, as the rules see them. Only [`Log::read`] sees what is not yet committed.
+pub trait Log {
+    /// Returns the record's size.
+    fn append(&mut self, stamp: &Stamp, message: &Message) -> u32;
+    fn record(&mut self, change: &Change);
+    /// What was written so far makes sense by itself, so an entry may end here.
+    fn boundary(&mut self);
+    fn end(&self, queue: QueueId) -> Offset;
+    /// As many of `offsets` as there are. Gaps are expected only below `start`.
+    fn entries(&self, queue: QueueId, offsets: Range<Offset>, start: Offset) -> Result<Vec<IndexEntry>>;
+    fn read(&self, queue: QueueId, offset: Offset) -> Result<(Stamp, Stored)>;
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Now {
+    /// For times that are stored or shown.
+    pub wall: Millis,
+    /// For leases. It never jumps.
+    pub steady: Millis,
+}
+
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// What RocketMQ's delay levels stand for, from level 1. Rising, and at least one.
+    pub delay_levels: Vec<Millis>,
+    pub sabotage: Option<Sabotage>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let millis = |level| humantime::parse_duration(level).expect("the default levels parse").as_millis() as Millis;
+        Self { delay_levels: DEFAULT_DELAY_LEVELS.split(',').map(millis).collect(), sabotage: None }
+    }
+}
+
+/// A promise broken on purpose, to show that the tests notice. Release builds ignore it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sabotage {
+    EarlyAck,
+    NoFencing,
+    NoDedupe,
+}
+
+impl Settings {
+    pub fn is_sabotaged(&self, how: Sabotage) -> bool {
+        cfg!(debug_assertions) && self.sabotage == Some(how)
+    }
+}
+
+/// What the caller must do after a turn, beside committing it.
+#[derive(Debug, Default)]
+pub struct Effects {
+    /// Groups whose waiting consumers should look again.
+    pub woken: Vec<GroupId>,
+    /// Those among them where more than progress has changed.
+    pub new_terms: Vec<GroupId>,
+    /// Stock consumers that should share their group's queues out again, once the turn is committed.
+    pub rebalance: Vec<(SocketAddr, String)>,
+    /// A scan ran out of budget. The same request will get further if it is made again.
+    pub unfinished: bool,
+    /// The answer rests on an earlier turn that may not be committed yet.
+    pub awaits_commit: bool,
+}
+
+pub struct Leader {
+    state: State,
+    live: Live,
+}
+
+struct Live {
+    settings: Settings,
+    /// Sessions are made from this count. It begins with the term, so that none outlives its leader.
+    last_session: u64,
+    version: Version,
+    /// Bytes that sends may still add before the fullest disk reaches its watermark.
+    room: u64,
+    routes_seen: traffic::KeyRoutes,
+    ticked_at: Millis,
+}
+
+pub struct Turn<'a> {
+    state: &'a mut State,
+    live: &'a mut Live,
+    log: &'a mut dyn Log,
+    resends: &'a mut Resends,
+    now: Now,
+    pub effects: Effects,
+}
+
+impl Leader {
+    /// Takes over from `state`, which must include the whole log. Every lease counts as just renewed.
+    pub fn new(mut state: State, settings: Settings, term: u64, now: Now) -> Self {
+        state.groups.values_mut().for_each(|group| group.renew_all(now.steady));
+        let first = term << 40 | now.steady << 12 & ((1 << 40) - 1);
+        let version = Version { shape: first, flow: first };
+        let routes_seen = traffic::KeyRoutes::default();
+        Self {
+            state,
+            live: Live { settings, last_session: first, version, room: u64::MAX, routes_seen, ticked_at: now.steady },
+        }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn version(&self) -> Version {
+        self.live.version
+    }
+
+    pub fn set_room(&mut self, bytes: u64) {
+        self.live.room = bytes;
+    }
+
+    pub fn turn<'a>(&'a mut self, log: &'a mut dyn Log, resends: &'a mut Resends, now: Now) -> Turn<'a> {
+        Turn { state: &mut self.state, live: &mut self.live, log, resends, now, effects: Effects::default() }
+    }
+}
+
+impl Turn<'_> {
+    pub fn state(&self) -> &State {
+        self.state
+    }
+
+    pub fn version(&self) -> Version {
+        self.live.version
+    }
+
+    /// Notes a change of shape that the rules do not see, such as one among the replicas.
+    pub fn reshaped(&mut self) {
+        self.live.version.shape += 1;
+    }
+
+    /// Makes up for time in which no renewal could have been taken, because the leader was frozen or cut off.
+    pub fn stand_still(&mut self, time: Millis) {
+        self.state.groups.values_mut().for_each(|group| group.stand_still(time, self.now.steady));
+    }
+
+    /// Does what time alone calls for. Call it about 20 times a second.
+    pub fn tick(&mut self) {
+        let (before, now) = (std::mem::replace(&mut self.live.ticked_at, self.now.steady), self.now.steady);
+        let every = |period: Millis| before / period != now / period;
+        let busy = |(id, group): (&GroupId, &group::Group)| group.needs_ticks().then_some(*id);
+        for group in self.state.groups.iter().filter_map(busy).collect::<Vec<_>>() {
+            report_failure(self.expire(group));
+            self.switch_mode(group);
+        }
+        report_failure(self.release_delayed());
+        if every(500) {
+            report_failure(self.apply_retention());
+        }
+        if every(4_000) {
+            // Reports also change as time passes: a delivery stalls, a member falls idle.
+            self.live.version.flow += 1;
+        }
+        if every(traffic::WINDOW) {
+            self.state.topics.values_mut().for_each(|topic| topic.live.rotate());
+            self.forget_producers();
+            self.forget_broadcast_members();
+        }
+    }
+
+    fn emit(&mut self, change: Change) {
+        self.log.record(&change);
+        self.live.version.flow += 1;
+        self.live.version.shape += u64::from(change.changes_shape());
+        if let Some(group) = change.group() {
+            self.wake(group);
+            if !matches!(change, Change::Cursor(..) | Change::Key(..) | Change::Counted { .. })
+                && self.effects.new_terms.last() != Some(&group)
+            {
+                self.effects.new_terms.push(group);
+            }
+        }
+        self.state.apply(change);
+    }
+
+    fn wake(&mut self, group: GroupId) {
+        if self.effects.woken.last() != Some(&group) {
+            self.effects.woken.push(group);
+        }
+    }
+
+    /// The committed entries of `offsets`.
+    fn entries(&self, queue: QueueId, offsets: Range<Offset>) -> Result<Vec<IndexEntry>> {
+        self.log.entries(queue, offsets, self.state.queue(queue).start)
+    }
+
+    fn entry(&self, queue: QueueId, offset: Offset) -> Result<Option<IndexEntry>> {
+        Ok(self.entries(queue, offset..offset.saturating_add(1))?.pop().filter(|entry| !entry.is_gap()))
+    }
+}
+
+/// Work that a tick could not do is tried again by the next one. The store reports the damage behind it.
+fn report_failure(result: Result<()>) {
+    if let Err(refusal) = result {
+        tracing::debug!(%refusal, "timed work must wait");
+    }
+}

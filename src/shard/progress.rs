@@ -1,0 +1,285 @@
+//! Reading and moving a lane's progress. Every kind of consumer goes through these steps.
+
+use rustc_hash::FxHashMap;
+
+use super::{
+    Change, Result, SCAN_BUDGET, Turn,
+    lane::{Hold, LaneId, OpenKey},
+};
+use crate::{
+    model::{IndexEntry, KeyId, Millis, Offset, Ordering, QueueId, QueueNumber, Refusal, Start, TagFilter},
+    wire::admin::{Moved, Reset},
+};
+
+/// How much one pick may take. It always takes one message if there is one.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Allowance {
+    pub messages: usize,
+    pub bytes: u64,
+}
+
+impl Allowance {
+    pub const ONE: Self = Self { messages: 1, bytes: 1 };
+
+    pub fn is_spent(&self) -> bool {
+        self.messages == 0 || self.bytes == 0
+    }
+
+    pub fn spend(&mut self, entry: &IndexEntry) {
+        (self.messages, self.bytes) = (self.messages.saturating_sub(1), self.bytes.saturating_sub(entry.size.into()));
+    }
+}
+
+pub(super) struct Picked {
+    pub messages: Vec<(Offset, IndexEntry)>,
+    /// The first offset that was not looked at.
+    pub next: Offset,
+}
+
+/// The unit of order that a message belongs to. Without ordering, each message is its own.
+pub(super) fn unit_of(ordering: Ordering, offset: Offset, entry: &IndexEntry) -> KeyId {
+    if ordering == Ordering::None { offset + 1 } else { entry.traits.key }
+}
+
+impl Turn<'_> {
+    pub(super) fn ordering_of(&self, lane: LaneId) -> Ordering {
+        if self.is_retry_queue(lane.queue) { Ordering::None } else { self.state.groups[&lane.group].ordering }
+    }
+
+    /// The offsets that consumers can read.
+    pub fn bounds(&self, queue: QueueId) -> std::ops::Range<Offset> {
+        self.state.queue(queue).start..self.log.end(queue)
+    }
+
+    pub fn offset_at(&self, queue: QueueId, start: Start) -> Result<Offset> {
+        let std::ops::Range { start: mut low, end: mut high } = self.bounds(queue);
+        match start {
+            Start::Earliest => {}
+            Start::Latest => low = high,
+            Start::Offset(offset) => low = offset.clamp(low, high),
+            Start::Time(time) => {
+                while low < high {
+                    let middle = low.midpoint(high);
+                    if self.stored_at(queue, middle)?.is_some_and(|at| at < time) {
+                        low = middle + 1
+                    } else {
+                        high = middle
+                    }
+                }
+            }
+        }
+        Ok(low)
+    }
+
+    pub fn stored_at(&self, queue: QueueId, offset: Offset) -> Result<Option<Millis>> {
+        Ok(self.entry(queue, offset)?.map(|entry| entry.traits.stored_at))
+    }
+
+    /// Where a lane is, or would begin. "Latest" counts from the making of the group, so that nothing sent
+    /// between then and a consumer's first request is skipped.
+    pub(super) fn cursor_or_start(&self, lane: LaneId, own: Option<Start>) -> Result<Offset> {
+        let group = &self.state.groups[&lane.group];
+        if let Some(lane) = group.lanes.get(&lane.queue) {
+            return Ok(lane.cursor);
+        }
+        match group.config.start_from.or(own).filter(|_| !self.is_retry_queue(lane.queue)) {
+            Some(Start::Latest) => self.offset_at(lane.queue, Start::Time(group.created_at)),
+            start => self.offset_at(lane.queue, start.unwrap_or(Start::Earliest)),
+        }
+    }
+
+    pub(super) fn is_begun(&self, lane: LaneId) -> bool {
+        self.state.groups[&lane.group].lanes.contains_key(&lane.queue)
+    }
+
+    pub(super) fn begin(&mut self, lane: LaneId, own: Option<Start>) -> Result<()> {
+        if !self.is_begun(lane) {
+            self.emit(Change::Cursor(lane, self.cursor_or_start(lane, own)?));
+        }
+        Ok(())
+    }
+
+    /// Looks through a queue from `from`, in pages that grow, until `visit` returns false or the budget is spent.
+    /// Returns the first offset that `visit` has not accepted.
+    pub(super) fn scan(
+        &self,
+        queue: QueueId,
+        offsets: std::ops::Range<Offset>,
+        first_page: usize,
+        mut visit: impl FnMut(Offset, &IndexEntry) -> bool,
+    ) -> Result<Offset> {
+        let (mut next, mut page) = (offsets.start, first_page.clamp(1, 4096) as Offset);
+        let end = offsets.end.min(offsets.start.saturating_add(SCAN_BUDGET)).min(self.log.end(queue));
+        while next < end {
+            for entry in self.entries(queue, next..end.min(next + page))? {
+                if !entry.is_gap() && !visit(next, &entry) {
+                    return Ok(next);
+                }
+                next += 1;
+            }
+            page = (page * 4).min(4096);
+        }
+        Ok(next)
+    }
+
+    /// The next messages in queue order. If `fenced`, those that are settled or whose key waits are passed over.
+    pub(super) fn pick(
+        &self,
+        id: LaneId,
+        fenced: bool,
+        from: Offset,
+        filter: &TagFilter,
+        mut allowance: Allowance,
+    ) -> Result<Picked> {
+        let (ordering, lane) = (self.ordering_of(id), fenced.then(|| self.state.lane(id)));
+        let mut messages = Vec::new();
+        let next = self.scan(id.queue, from..Offset::MAX, allowance.messages, |offset, entry| {
+            if allowance.is_spent() {
+                return false;
+            }
+            let deliverable = lane.is_none_or(|lane| lane.is_deliverable(unit_of(ordering, offset, entry), offset));
+            if deliverable && filter.wants_hash(entry.traits.tag) {
+                allowance.spend(entry);
+                messages.push((offset, *entry));
+            }
+            true
+        })?;
+        Ok(Picked { messages, next })
+    }
+
+    /// Where the holder of a whole queue goes on.
+    pub(super) fn resume_at(&self, lane: LaneId) -> Offset {
+        let lane = self.state.lane(lane);
+        lane.resume_at().max(lane.live.settled_through)
+    }
+
+    /// Settles every message below `through` that the holder of the queue would be given.
+    pub(super) fn settle_through(&mut self, id: LaneId, through: Offset) -> Result<()> {
+        self.pass(id, through, true)
+    }
+
+    /// Moves the cursor to `through`. The messages of open keys on the way stay unsettled, unless
+    /// `settling` and the key is ready.
+    pub(super) fn pass(&mut self, id: LaneId, through: Offset, settling: bool) -> Result<()> {
+        let ordering = self.ordering_of(id);
+        let mut next = if settling { self.resume_at(id) } else { self.state.lane(id).cursor };
+        if next >= through {
+            return Ok(());
+        }
+        while next < through && !self.state.lane(id).open.is_empty() {
+            let lane = self.state.lane(id);
+            let mut changed = FxHashMap::<KeyId, OpenKey>::default();
+            let mut redelivered = Vec::new();
+            next = self.scan(id.queue, next..through, 4096, |offset, entry| {
+                let key = unit_of(ordering, offset, entry);
+                let Some(open) = lane.open.get(&key).filter(|_| lane.is_unsettled(key, offset)) else { return true };
+                let settles = settling && open.hold == Hold::Ready;
+                if settles == (offset < lane.cursor) {
+                    let open = changed.entry(key).or_insert_with(|| open.clone());
+                    if !settles {
+                        open.pending += 1;
+                    } else {
+                        redelivered.extend(lane.is_again(key, offset).then_some((key, offset)));
+                        *open = OpenKey::ready(open.from.max(offset + 1), open.pending - 1);
+                    }
+                }
+                true
+            })?;
+            for (key, offset) in redelivered {
+                self.emit(Change::Again(id, key, offset, false));
+            }
+            for (key, open) in changed {
+                self.emit(Change::Key(id, key, Some(open)));
+            }
+            self.move_cursor(id, next);
+        }
+        self.move_cursor(id, through);
+        let live = &mut self.state.lane_mut(id).live;
+        if settling {
+            (live.settled_through, live.moved_at) = (through, self.now.steady);
+        }
+        Ok(())
+    }
+
+    pub(super) fn move_cursor(&mut self, lane: LaneId, to: Offset) {
+        if to > self.state.lane(lane).cursor {
+            self.emit(Change::Cursor(lane, to));
+        }
+    }
+
+    /// Opens the key of the first deliverable message, after settling what comes before it.
+    pub(super) fn open_head(&mut self, id: LaneId, offset: Offset, key: KeyId) -> Result<()> {
+        self.settle_through(id, offset)?;
+        if offset >= self.state.lane(id).cursor {
+            self.emit(Change::Key(id, key, Some(OpenKey::ready(offset, 1))));
+            self.move_cursor(id, offset + 1);
+        }
+        Ok(())
+    }
+
+    /// Settles one message of an open key, which is then ready for its next.
+    pub(super) fn settle_one(&mut self, id: LaneId, key: KeyId, offset: Offset) {
+        let lane = self.state.lane(id);
+        let open = &lane.open[&key];
+        let rest = OpenKey::ready(open.from.max(offset + 1), open.pending - 1);
+        if lane.is_again(key, offset) {
+            self.emit(Change::Again(id, key, offset, false));
+        }
+        self.emit(Change::Key(id, key, Some(rest).filter(|rest| rest.pending > 0)));
+    }
+
+    pub(super) fn set_hold(&mut self, id: LaneId, key: KeyId, hold: Hold) {
+        self.emit(Change::Key(id, key, Some(self.state.lane(id).open[&key].with(hold))));
+    }
+
+    pub(super) fn make_ready(&mut self, id: LaneId, wanted: impl Fn(&Hold) -> bool) {
+        for key in self.state.lane(id).keys_where(wanted) {
+            self.set_hold(id, key, Hold::Ready);
+        }
+    }
+
+    /// The group's lanes, begun or not, that a request names.
+    pub(super) fn named_lanes(
+        &self,
+        group: &str,
+        topic: Option<&str>,
+        queue: Option<QueueNumber>,
+    ) -> Result<Vec<LaneId>> {
+        let head = self.state.group_id(group)?;
+        let topics = &self.state.groups[&head].config.topics;
+        if let Some(topic) = topic.filter(|topic| !topics.iter().any(|listed| listed == topic)) {
+            self.state.topic_id(topic)?;
+            return Err(Refusal::invalid(format!("group {group} does not read topic {topic}; it reads {topics:?}")));
+        }
+        let topics = topics.iter().filter(|listed| topic.is_none_or(|topic| topic == *listed));
+        let queues: Vec<_> = topics.flat_map(|topic| self.state.queues_of(topic)).collect();
+        let queues = queues.into_iter().filter(|found| queue.is_none_or(|queue| queue == found.number));
+        let readers = self
+            .state
+            .family(head)
+            .into_iter()
+            .filter(|id| self.state.groups[id].model == crate::model::MessageModel::Clustering);
+        Ok(readers.flat_map(|group| queues.clone().map(move |queue| LaneId { group, queue })).collect())
+    }
+
+    pub fn reset(&mut self, request: Reset) -> Result<Vec<Moved>> {
+        let mut moves = Vec::new();
+        for lane in self.named_lanes(&request.group, request.topic.as_deref(), request.queue)? {
+            let from = if self.is_begun(lane) {
+                self.state.lane(lane).lowest_unsettled()
+            } else {
+                self.cursor_or_start(lane, None)?
+            };
+            let topic = self.state.topics[&lane.queue.topic].config.name.clone();
+            moves.push((
+                lane,
+                Moved { topic, queue: lane.queue.number, from, to: self.offset_at(lane.queue, request.to)? },
+            ));
+        }
+        for (lane, moved) in &moves {
+            self.emit(Change::Reset(*lane, moved.to));
+            self.restart_stock_holder(*lane);
+        }
+        Ok(moves.into_iter().map(|(_, moved)| moved).collect())
+    }
+}

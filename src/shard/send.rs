@@ -1,0 +1,261 @@
+//! Accepting messages: limits, resends, and each message's offset.
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::{Change, RESEND_WINDOW, Result, Sabotage, Turn};
+use crate::{
+    model::{
+        Message, Millis, Offset, QueueId, QueueNumber, Refusal,
+        RefusalKind::{Busy, Full, OutOfSequence, Stale, Unsupported},
+        Stamp, TopicId, Traits, WhenFull, key_id, limits, names, properties, tag_hash,
+    },
+    wire::native::{Send, SendNumber},
+};
+
+/// RocketMQ's `sysFlag` bits for transactions and for batches inside one message.
+const TRANSACTION_FLAGS: i32 = 0xC;
+const INNER_BATCH_FLAGS: i32 = 0xC0;
+
+/// The properties that sending depends on, from one pass over them.
+#[derive(Default, Clone, Copy)]
+pub(super) struct Facts<'a> {
+    pub key: &'a [u8],
+    tag: &'a [u8],
+    has_id: bool,
+    asks_delay: bool,
+    unsupported: Option<&'static str>,
+}
+
+impl<'a> Facts<'a> {
+    pub fn of(message: &'a Message) -> Self {
+        let mut facts = Self::default();
+        for (name, value) in message.properties.raw_pairs().filter(|(_, value)| !value.is_empty()) {
+            match name {
+                _ if name == properties::KEY.as_bytes() => facts.key = value,
+                _ if name == properties::GO_KEY.as_bytes() && facts.key.is_empty() => facts.key = value,
+                _ if name == properties::TAG.as_bytes() => facts.tag = value,
+                _ if name == properties::ID.as_bytes() => facts.has_id = true,
+                b"TRAN_MSG" if value == b"true" => facts.unsupported = Some("transactional messages"),
+                b"REPLY_TO_CLIENT" => facts.unsupported = Some("request-reply messages"),
+                _ => facts.asks_delay |= properties::DELAYS.iter().any(|delay| delay.as_bytes() == name),
+            }
+        }
+        if message.system_flag & TRANSACTION_FLAGS != 0 {
+            facts.unsupported = Some("transactional messages");
+        } else if message.system_flag & INNER_BATCH_FLAGS != 0 {
+            facts.unsupported = Some("batches inside one message");
+        }
+        facts
+    }
+
+    /// Covers the queue, the id and the content. 0 for a message without an id.
+    pub fn fingerprint(&self, queue: QueueId, message: &Message) -> u64 {
+        if !self.has_id {
+            return 0;
+        }
+        let seed = xxh3_64(&message.body) ^ (u64::from(queue.topic.0) << 16 | u64::from(queue.number));
+        xxh3_64_with_seed(message.properties.encoded(), seed).max(1)
+    }
+}
+
+struct Checked<'a> {
+    queue: QueueId,
+    message: &'a Message,
+    facts: Facts<'a>,
+    due: Option<Millis>,
+}
+
+impl Turn<'_> {
+    /// Stores all of `messages` or none, and returns the place of each. A delayed one has no place yet.
+    pub fn send(
+        &mut self,
+        topic: &str,
+        number: Option<SendNumber>,
+        messages: &[(QueueNumber, Message)],
+    ) -> Result<Vec<Option<(QueueId, Offset)>>> {
+        Refusal::past_limit("messages in a send", messages.len(), limits::BATCH_MESSAGES)?;
+        Refusal::past_limit(
+            "bytes in a send",
+            messages.iter().map(|(_, message)| message.size()).sum(),
+            limits::SEND_BYTES,
+        )?;
+        if names::is_system_topic(topic) {
+            return Err(Refusal::invalid(format!("only the broker sends to topic {}", names::quoted(topic))));
+        }
+        let topic = self.state.topic_id(topic)?;
+        let number = number.filter(|_| !self.live.settings.is_sabotaged(Sabotage::NoDedupe));
+        if let Some(number) = number
+            && let Some(firsts) = self.check_number(number)?
+        {
+            return Ok(self.places_again(topic, firsts, messages));
+        }
+        let checked =
+            messages.iter().map(|(queue, message)| self.check(topic, *queue, message)).collect::<Result<Vec<_>>>()?;
+        let mut places = Vec::with_capacity(checked.len());
+        let mut room_taken = false;
+        // Resends are looked up before room is asked for, so that a full disk does not refuse what it has stored.
+        for (at, Checked { queue, message, facts, due }) in checked.iter().enumerate() {
+            let fingerprint = if number.is_some() { 0 } else { facts.fingerprint(*queue, message) };
+            if let Some(offset) = self.first_copy(*queue, fingerprint, message) {
+                places.push(Some((*queue, offset)));
+                continue;
+            }
+            if !std::mem::replace(&mut room_taken, true) {
+                let (bytes, delays) = (
+                    checked[at..].iter().map(|checked| checked.message.size() as u64).sum(),
+                    checked.iter().any(|checked| checked.due.is_some()),
+                );
+                self.take_room(topic, bytes, delays)?;
+            }
+            places.push(match due {
+                Some(due) => self.delay(*queue, message, *due, fingerprint).and(None),
+                None => Some((*queue, self.store_with(*queue, message, facts, fingerprint))),
+            });
+        }
+        if let Some(number) = number {
+            let mut firsts: Vec<_> = places.iter().flatten().map(|(queue, offset)| (queue.number, *offset)).collect();
+            firsts.sort_unstable();
+            firsts.dedup_by_key(|(queue, _)| *queue);
+            firsts.shrink_to_fit();
+            self.emit(Change::Numbered { number, firsts, at: self.now.wall });
+        }
+        Ok(places)
+    }
+
+    pub fn send_request(&mut self, request: &Send) -> Result<Vec<Offset>> {
+        let places = self.send(&request.topic, request.number, &request.messages)?;
+        Ok(places.into_iter().map(|place| place.map_or(Send::DELAYED, |(_, offset)| offset)).collect())
+    }
+
+    fn check<'m>(&self, topic: TopicId, queue: QueueNumber, message: &'m Message) -> Result<Checked<'m>> {
+        message.check()?;
+        let (queue, facts) = (self.state.queue_in(topic, queue)?, Facts::of(message));
+        if let Some(what) = facts.unsupported {
+            return Err(Unsupported.because(format!("OrderlyMQ does not support {what}; send a plain message")));
+        }
+        let due = if facts.asks_delay { self.due_time(message)? } else { None };
+        if due.is_some() {
+            self.check_delay_keeps_order(topic, &facts)?;
+        }
+        Ok(Checked { queue, message, facts, due })
+    }
+
+    /// The first offsets that this send got before, if it is a repeat.
+    fn check_number(&self, number: SendNumber) -> Result<Option<Vec<(QueueNumber, Offset)>>> {
+        let behind = number.sequence.checked_sub(number.confirmed).filter(|_| number.sequence < u64::MAX);
+        let behind = behind.ok_or_else(|| Refusal::invalid("a send cannot be confirmed before it is made"))?;
+        Refusal::past_limit("unconfirmed sends", behind as usize, limits::UNCONFIRMED_SENDS)?;
+        let given_up = || Stale.because("the producer has given this send up, or has had its answer");
+        let next = match self.state.producers.get(&number.producer) {
+            Some(known) if known.epoch > number.epoch => return Err(given_up()),
+            Some(known) if known.epoch == number.epoch && number.sequence < known.next => {
+                let at = (known.answers.len() as u64).checked_sub(known.next - number.sequence).ok_or_else(given_up)?;
+                return Ok(Some(known.answers[at as usize].clone()));
+            }
+            Some(known) if known.epoch == number.epoch => known.next,
+            None if self.state.producers.len() >= limits::PRODUCERS => {
+                let limit = limits::PRODUCERS;
+                return Err(
+                    Busy.because(format!("{limit} producers have sent in the last 30 minutes; reuse producers"))
+                );
+            }
+            // A new epoch, or a producer that has been idle for longer than any of its sends can last.
+            _ => number.confirmed,
+        };
+        if number.sequence != next {
+            return Err(
+                OutOfSequence.because(format!("send {} came before send {next}; resend from there", number.sequence))
+            );
+        }
+        Ok(None)
+    }
+
+    fn places_again(
+        &self,
+        topic: TopicId,
+        mut nexts: Vec<(QueueNumber, Offset)>,
+        messages: &[(QueueNumber, Message)],
+    ) -> Vec<Option<(QueueId, Offset)>> {
+        let place = |(number, message): &(QueueNumber, Message)| {
+            let delayed = Facts::of(message).asks_delay && !matches!(self.due_time(message), Ok(None));
+            let at = nexts.binary_search_by_key(number, |(queue, _)| *queue).ok().filter(|_| !delayed)?;
+            nexts[at].1 += 1;
+            Some((QueueId { topic, number: *number }, nexts[at].1 - 1))
+        };
+        messages.iter().map(place).collect()
+    }
+
+    pub(super) fn forget_producers(&mut self) {
+        let idle_before = self.now.wall.saturating_sub(2 * limits::SEND_TIMEOUT_MAX);
+        if self.state.producers.values().any(|producer| producer.at < idle_before) {
+            self.emit(Change::ProducersForgotten { idle_before });
+        }
+    }
+
+    /// Where `queue` already has this message.
+    pub(super) fn first_copy(&self, queue: QueueId, fingerprint: u64, message: &Message) -> Option<Offset> {
+        if fingerprint == 0 || self.live.settings.is_sabotaged(Sabotage::NoDedupe) {
+            return None;
+        }
+        self.resends.candidates(fingerprint, self.state.queue(queue).end).find(|&offset| {
+            self.log.read(queue, offset).is_ok_and(|(stamp, first)| {
+                (stamp.traits.fingerprint, &first.message.body, first.message.id())
+                    == (fingerprint, &message.body, message.id())
+                    && first.stored_at + RESEND_WINDOW >= self.now.wall
+            })
+        })
+    }
+
+    fn take_room(&mut self, id: TopicId, bytes: u64, delays: bool) -> Result<()> {
+        if bytes > self.live.room {
+            self.live.room = 0;
+            return Err(Full.because(
+                "a broker's disk is nearly full, so sends are refused until there is room; grow the volume, shorten \
+                 a topic's retention, or deal with the groups in a topic's status.retainedBy",
+            ));
+        }
+        // Delayed messages are not counted by topic, so all of them count against a delayed send.
+        let waiting = delays
+            .then(|| self.state.topic_ids.get(names::DELAY_TOPIC))
+            .flatten()
+            .map_or(0, |id| self.state.topics[id].bytes);
+        let topic = self.state.topic_mut(id);
+        if topic.quota_share(WhenFull::Refuse).is_some_and(|share| topic.bytes + waiting + bytes > share) {
+            topic.live.over_quota = 2;
+            return Err(Full.because(format!(
+                "topic {} has reached its quota, so sends are refused until messages expire; raise spec.quota, \
+                 shorten spec.retention, or deal with the groups in status.retainedBy",
+                topic.config.name
+            )));
+        }
+        self.live.room -= bytes;
+        Ok(())
+    }
+
+    /// Stores a message that the broker itself has made, unless `fingerprint` shows that it has done so before.
+    pub(super) fn store(&mut self, queue: QueueId, message: &Message, fingerprint: u64) -> Option<Offset> {
+        let is_new = self.first_copy(queue, fingerprint, message).is_none();
+        is_new.then(|| self.store_with(queue, message, &Facts::of(message), fingerprint))
+    }
+
+    fn store_with(&mut self, queue: QueueId, message: &Message, facts: &Facts<'_>, fingerprint: u64) -> Offset {
+        let stored_at = self.now.wall.max(self.state.clock);
+        let traits = Traits { stored_at, key: key_id(facts.key), tag: tag_hash(facts.tag), fingerprint };
+        self.live.version.flow += 1;
+        let topic = self.state.topic_mut(queue.topic);
+        let stamp = Stamp { queue, offset: topic.queue_mut(queue.number).end, traits };
+        topic.live.count(usize::from(queue.number - topic.first));
+        if traits.key != 0 {
+            topic.live.count_key(traits.key, facts.key, queue.number, self.live.version.flow);
+            if let Some(other) = self.live.routes_seen.swap(traits.key, queue) {
+                topic.live.note_split(traits.key, facts.key, [other, queue.number]);
+            }
+        }
+        let size = self.log.append(&stamp, message);
+        self.state.stored(&stamp, size);
+        if fingerprint != 0 {
+            self.resends.insert(fingerprint, stamp.offset);
+        }
+        stamp.offset
+    }
+}

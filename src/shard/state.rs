@@ -1,0 +1,266 @@
+//! What a shard's log adds up to.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Change,
+    group::{Group, GroupId},
+    lane::{Hold, Lane, LaneId},
+    resend::GENERATION,
+    traffic::Traffic,
+};
+use crate::model::{
+    Millis, Offset, QueueId, QueueNumber, ShardAddress, ShardNumber, Stamp, Token, TopicConfig, TopicId,
+};
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct State {
+    pub shard: ShardNumber,
+    /// How many replicas the shard should have. 0 until its founder says.
+    pub replicas: u8,
+    pub(super) shards: Vec<ShardAddress>,
+    pub(super) topics: FxHashMap<TopicId, Topic>,
+    pub(super) groups: FxHashMap<GroupId, Group>,
+    pub(super) producers: FxHashMap<u64, Producer>,
+    /// The last number given to a topic or a group.
+    pub(super) last_id: u32,
+    /// The last number given to a grant or a member.
+    pub(super) last_token: Token,
+    /// The latest time in the log. Stored times never fall below it.
+    pub(super) clock: Millis,
+    fingerprinted: u64,
+    last_fingerprint_at: Millis,
+    /// When the two newest generations of fingerprints began.
+    generations: [Millis; 2],
+    #[serde(skip)]
+    pub(super) topic_ids: BTreeMap<String, TopicId>,
+    #[serde(skip)]
+    pub(super) group_ids: BTreeMap<String, GroupId>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Topic {
+    pub config: TopicConfig,
+    pub created_at: Millis,
+    /// The number of the first queue on this shard.
+    pub first: QueueNumber,
+    pub queues: Vec<Queue>,
+    pub bytes: u64,
+    pub dropped: u64,
+    #[serde(skip)]
+    pub live: Traffic,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(super) struct Queue {
+    /// Below this, only messages that a lane or a dead letter pins are kept.
+    pub start: Offset,
+    pub end: Offset,
+    /// When the message at `start` was stored, if the leader has looked.
+    #[serde(skip)]
+    pub live_oldest: Option<Millis>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(super) struct Producer {
+    pub epoch: u32,
+    pub next: u64,
+    /// For each unconfirmed send, up to the one before `next`: its first offset in each queue.
+    pub answers: VecDeque<Vec<(QueueNumber, Offset)>>,
+    pub at: Millis,
+}
+
+impl Topic {
+    pub fn queue_ids(&self, topic: TopicId) -> impl Iterator<Item = QueueId> + use<> {
+        (self.first..self.first + self.queues.len() as QueueNumber).map(move |number| QueueId { topic, number })
+    }
+
+    pub fn has(&self, number: QueueNumber) -> bool {
+        number.checked_sub(self.first).is_some_and(|local| usize::from(local) < self.queues.len())
+    }
+
+    pub fn queue_mut(&mut self, number: QueueNumber) -> &mut Queue {
+        &mut self.queues[usize::from(number - self.first)]
+    }
+}
+
+impl State {
+    pub fn new(shard: ShardNumber) -> Self {
+        Self { shard, ..Self::default() }
+    }
+
+    /// Restores what is derived, after the state was read from a checkpoint.
+    pub fn restore(&mut self) {
+        self.topic_ids = self.topics.iter().map(|(id, topic)| (topic.config.name.clone(), *id)).collect();
+        self.group_ids = self.groups.iter().map(|(id, group)| (group.config.name.clone(), *id)).collect();
+        self.groups.values_mut().for_each(Group::restore);
+    }
+
+    /// When the messages that a resend can still match were stored, if there are any.
+    pub fn resend_window(&self) -> Option<std::ops::RangeInclusive<Millis>> {
+        (self.fingerprinted > 0).then_some(self.generations[0]..=self.last_fingerprint_at)
+    }
+
+    /// The bytes of all messages that retention has not let go.
+    pub fn bytes(&self) -> u64 {
+        self.topics.values().map(|topic| topic.bytes).sum()
+    }
+
+    pub(super) fn topic_mut(&mut self, id: TopicId) -> &mut Topic {
+        self.topics.get_mut(&id).expect("changes name topics that exist")
+    }
+
+    pub(super) fn queue(&self, id: QueueId) -> &Queue {
+        let topic = &self.topics[&id.topic];
+        &topic.queues[usize::from(id.number - topic.first)]
+    }
+
+    pub(super) fn group_mut(&mut self, id: GroupId) -> &mut Group {
+        self.groups.get_mut(&id).expect("changes name groups that exist")
+    }
+
+    pub(super) fn lane(&self, id: LaneId) -> &Lane {
+        &self.groups[&id.group].lanes[&id.queue]
+    }
+
+    pub(super) fn lane_mut(&mut self, id: LaneId) -> &mut Lane {
+        self.group_mut(id.group).lanes.entry(id.queue).or_default()
+    }
+
+    /// Counts a message in.
+    pub fn stored(&mut self, stamp: &Stamp, size: u32) {
+        let topic = self.topic_mut(stamp.queue.topic);
+        topic.bytes += u64::from(size);
+        topic.queue_mut(stamp.queue.number).end = stamp.offset + 1;
+        self.clock = self.clock.max(stamp.traits.stored_at);
+        if stamp.traits.fingerprint != 0 {
+            if self.fingerprinted.is_multiple_of(GENERATION as u64) {
+                self.generations = [self.generations[1], self.clock];
+            }
+            (self.fingerprinted, self.last_fingerprint_at) = (self.fingerprinted + 1, self.clock);
+        }
+    }
+
+    pub fn apply(&mut self, change: Change) {
+        match change {
+            Change::Replicas(replicas) => self.replicas = replicas,
+            Change::Shards(shards) => self.shards = shards,
+            Change::Topic { id, config, at } => self.put_topic(id, config, at),
+            Change::TopicDeleted(id) => {
+                self.topic_ids.retain(|_, found| *found != id);
+                self.topics.remove(&id);
+                self.groups.values_mut().for_each(|group| group.forget_topic(id));
+            }
+            Change::Trimmed { queue, start, bytes, dropped } => {
+                let topic = self.topic_mut(queue.topic);
+                (topic.bytes, topic.dropped) = (topic.bytes - bytes, topic.dropped + dropped);
+                let queue = topic.queue_mut(queue.number);
+                (queue.start, queue.live_oldest) = (start, None);
+            }
+            Change::Numbered { number, firsts, at } => {
+                let producer = self.producers.entry(number.producer).or_default();
+                producer.answers.push_back(firsts);
+                let unconfirmed = (number.sequence + 1 - number.confirmed) as usize;
+                producer.answers.drain(..producer.answers.len().saturating_sub(unconfirmed));
+                (producer.epoch, producer.next, producer.at) = (number.epoch, number.sequence + 1, at);
+            }
+            Change::ProducersForgotten { idle_before } => {
+                self.producers.retain(|_, producer| producer.at >= idle_before)
+            }
+            Change::Group { id, config, parent, at } => {
+                (self.last_id, self.clock) = (self.last_id.max(id.0), self.clock.max(at));
+                self.group_ids.insert(config.name.clone(), id);
+                self.groups.entry(id).or_insert_with(|| Group::new(&config, parent, at)).config = config.clone();
+                if let Some(parent) = parent {
+                    self.group_mut(parent).children.insert(id);
+                }
+            }
+            Change::GroupDeleted(id) => {
+                self.group_ids.retain(|_, found| *found != id);
+                if let Some(parent) = self.groups.remove(&id).and_then(|group| group.parent) {
+                    self.group_mut(parent).children.remove(&id);
+                }
+            }
+            Change::Mode { group, ordering, model } => {
+                let group = self.group_mut(group);
+                (group.ordering, group.model) = (ordering, model);
+            }
+            Change::Member { group, id, member } => {
+                self.last_token = self.last_token.max(id.0);
+                self.group_mut(group).put_member(id, member);
+            }
+            Change::MemberGone { group, id, at } => self.group_mut(group).remove_member(id, at),
+            Change::Assigned(lane, member) => drop(self.group_mut(lane.group).assignees.insert(lane.queue, member)),
+            Change::Counted { group, failed_attempts, expired_leases } => {
+                let totals = &mut self.group_mut(group).totals;
+                totals.failed_attempts += failed_attempts;
+                totals.expired_leases += expired_leases;
+            }
+            Change::Granted(lane, lease) => {
+                self.last_token = self.last_token.max(lease.token);
+                self.lane_mut(lane).grant(lease);
+            }
+            Change::Released(lane, freely) => self.lane_mut(lane).release(freely),
+            Change::Cursor(lane, cursor) => self.lane_mut(lane).cursor = cursor,
+            Change::Key(lane, key, open) => {
+                if let Some(Hold::Out(out)) = open.as_ref().map(|open| &open.hold) {
+                    self.last_token = self.last_token.max(out.token);
+                }
+                self.group_mut(lane.group).put_key(lane.queue, key, open);
+            }
+            Change::Again(lane, key, offset, wanted) => self.lane_mut(lane).put_again(key, offset, wanted),
+            Change::Reset(lane, cursor) => self.lane_mut(lane).reset(cursor),
+            Change::Rewound(lane, rewound) => self.lane_mut(lane).rewound = rewound,
+            Change::Provisional(lane, provisional) => self.lane_mut(lane).provisional = provisional,
+            Change::DeadLettered { group, origin } => {
+                if let Some((queue, offset)) = origin {
+                    let lowest = &mut self.lane_mut(LaneId { group, queue }).lowest_dead;
+                    *lowest = Some(lowest.map_or(offset, |lowest| lowest.min(offset)));
+                }
+                let head = self.group_mut(self.head_of(group));
+                head.letters.pending += 1;
+                head.totals.dead_letters += 1;
+            }
+            Change::Resolved { group, key, below, count } => {
+                if self.group_mut(group).letters.resolve(key, below, count) == 0 {
+                    for group in self.family(group) {
+                        self.group_mut(group).lanes.values_mut().for_each(|lane| lane.lowest_dead = None);
+                    }
+                }
+            }
+        }
+    }
+
+    fn put_topic(&mut self, id: TopicId, config: TopicConfig, at: Millis) {
+        self.last_id = self.last_id.max(id.0);
+        self.topic_ids.insert(config.name.clone(), id);
+        let here = config.placement.on(self.shard);
+        let new = || Topic {
+            config: config.clone(),
+            created_at: at,
+            first: here.start,
+            queues: vec![Queue::default(); here.len()],
+            bytes: 0,
+            dropped: 0,
+            live: Traffic::default(),
+        };
+        self.topics.entry(id).or_insert_with(new).config = config.clone();
+    }
+
+    /// The group that users know `group` as.
+    pub(super) fn head_of(&self, group: GroupId) -> GroupId {
+        self.groups[&group].parent.unwrap_or(group)
+    }
+
+    /// A group and, if it broadcasts, each member's own.
+    pub(super) fn family(&self, group: GroupId) -> Vec<GroupId> {
+        std::iter::once(group).chain(self.groups[&group].children.iter().copied()).collect()
+    }
+
+    pub(super) fn lanes_of(&self, group: GroupId) -> Vec<LaneId> {
+        self.groups[&group].lanes.keys().map(|&queue| LaneId { group, queue }).collect()
+    }
+}

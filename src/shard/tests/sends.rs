@@ -1,0 +1,150 @@
+//! Resends, quotas and retention.
+
+use super::*;
+use crate::{
+    model::{MessageModel, Ordering, Quota, RefusalKind, WhenFull},
+    wire::native::{Send, SendNumber},
+};
+
+impl Shard {
+    fn send_numbered(
+        &mut self,
+        epoch: u32,
+        sequence: u64,
+        confirmed: u64,
+    ) -> std::result::Result<Vec<Offset>, RefusalKind> {
+        let number = Some(SendNumber { producer: 7, epoch, sequence, confirmed });
+        let send = Send { topic: TOPIC.into(), number, messages: vec![(0, message("a", "x")); 2] };
+        self.turn().send_request(&send).map_err(|refusal| refusal.kind)
+    }
+
+    fn send_with_id(&mut self, id: &str, body: &str) -> std::result::Result<Offset, RefusalKind> {
+        let plain = message("a", body);
+        let messages = [(0, Message { properties: plain.properties.with(&[(properties::ID, id)]), ..plain })];
+        self.turn().send(TOPIC, None, &messages).map(|places| places[0].unwrap().1).map_err(|refusal| refusal.kind)
+    }
+
+    fn send_delayed(&mut self, id: &str, due: Millis) -> std::result::Result<(), RefusalKind> {
+        let plain = message("", "x");
+        let properties = plain.properties.with(&[(properties::ID, id), (properties::DELIVER_AT, &due.to_string())]);
+        self.turn().send(TOPIC, None, &[(0, Message { properties, ..plain })]).map(drop).map_err(|refusal| refusal.kind)
+    }
+
+    fn held(&mut self) -> Range<Offset> {
+        let queue = self.report().topics[0].queues[0];
+        queue.start..queue.end
+    }
+}
+
+#[test]
+fn a_numbered_resend_gets_its_first_answer_and_a_gap_is_refused() {
+    let mut shard = Shard::new(|_| ());
+    assert_eq!(shard.send_numbered(0, 1, 0), Err(RefusalKind::OutOfSequence));
+    assert_eq!([shard.send_numbered(0, 0, 0), shard.send_numbered(0, 1, 0)], [Ok(vec![0, 1]), Ok(vec![2, 3])]);
+    shard.fail_over();
+    assert_eq!([shard.send_numbered(0, 0, 0), shard.send_numbered(0, 1, 0)], [Ok(vec![0, 1]), Ok(vec![2, 3])]);
+    assert_eq!(shard.send_numbered(0, 3, 2), Err(RefusalKind::OutOfSequence));
+    assert_eq!([shard.send_numbered(1, 0, 0), shard.send_numbered(0, 2, 2)], [Ok(vec![4, 5]), Err(RefusalKind::Stale)]);
+}
+
+#[test]
+fn a_stock_resend_is_matched_by_id_and_content_within_the_window_even_on_a_full_disk() {
+    let mut shard = Shard::new(|_| ());
+    assert_eq!(
+        [("1", "x"), ("1", "y"), ("2", "x"), ("1", "x")].map(|(id, body)| shard.send_with_id(id, body)),
+        [0, 1, 2, 0].map(Ok)
+    );
+    shard.leader.set_room(0);
+    assert_eq!([shard.send_with_id("2", "x"), shard.send_with_id("3", "x")], [Ok(2), Err(RefusalKind::Full)]);
+    shard.leader.set_room(u64::MAX);
+    shard.wait(RESEND_WINDOW + 1);
+    assert_eq!(shard.send_with_id("1", "x"), Ok(3));
+}
+
+#[test]
+fn a_timed_message_is_stored_once_though_its_resend_has_less_delay_left() {
+    let mut shard = Shard::new(|_| ());
+    let due = shard.now.wall + 11_000;
+    shard.send_delayed("1", due).unwrap();
+    shard.wait(3_000);
+    shard.send_delayed("1", due).unwrap();
+    (0..7).for_each(|_| shard.wait(1_000));
+    assert_eq!(shard.held(), 0..0);
+    (0..20).for_each(|_| shard.wait(1_000));
+    assert_eq!(shard.held(), 0..1);
+}
+
+#[test]
+fn delayed_messages_count_against_a_quota_while_they_wait() {
+    let mut shard = Shard::new(|topic| topic.quota = Some(Quota { bytes: 200, when_full: WhenFull::Refuse }));
+    let due = shard.now.wall + 60_000;
+    assert_eq!([shard.send_delayed("1", due), shard.send_delayed("2", due)], [Ok(()), Err(RefusalKind::Full)]);
+}
+
+#[test]
+fn nothing_unread_is_deleted() {
+    let mut shard = Shard::new(|topic| topic.retention = 1_000);
+    shard.send("a1 b2");
+    shard.wait(60_000);
+    assert_eq!(shard.held(), 0..2, "a topic without a group keeps everything");
+    shard.declare(|_| ());
+    shard.wait(1_000);
+    assert_eq!((shard.held(), shard.report().topics.remove(0).retained_by), (0..2, vec![GROUP.to_owned()]));
+    let session = shard.join("ann");
+    shard.send("c3");
+    let got = shard.receive("ann", session);
+    shard.settle("ann", &got[0], Outcome::Done);
+    shard.wait(500);
+    assert_eq!(shard.held(), 1..3);
+    shard.settle("ann", &got[2], Outcome::Done);
+    shard.wait(500);
+    assert_eq!(shard.held(), 2..3, "a consumed message stays for the retention");
+}
+
+#[test]
+fn a_broadcasting_group_holds_nothing_back() {
+    let mut shard = Shard::new(|topic| topic.retention = 1_000);
+    shard.declare(|group| group.message_model = MessageModel::Broadcasting);
+    let session = shard.join("ann");
+    shard.receive("ann", session);
+    shard.send("a1");
+    shard.wait(2_000);
+    shard.send("a2");
+    assert_eq!((shard.held(), bodies(&shard.receive("ann", session))), (1..2, vec!["a2"]));
+}
+
+#[test]
+fn a_quota_refuses_sends_or_by_choice_drops_the_oldest_but_no_parked_key() {
+    let quota = |when_full| Some(Quota { bytes: 3 * message("a", "a1").size() as u64, when_full });
+    let mut shard = Shard::new(|topic| topic.quota = quota(WhenFull::Refuse));
+    shard.send("a1 a2 a3");
+    assert_eq!((shard.send_with_id("1", "x"), shard.report().topics[0].over_quota), (Err(RefusalKind::Full), true));
+
+    let mut shard = Shard::new(|topic| topic.quota = quota(WhenFull::DropOldest));
+    shard.declare(|group| group.ordering = Ordering::Key);
+    shard.send("a1");
+    let session = shard.join("ann");
+    let parked = shard.receive("ann", session).remove(0);
+    shard.settle("ann", &parked, give_up());
+    shard.send("b2 a3 c4 d5 e6");
+    shard.wait(500);
+    assert_eq!((shard.held(), shard.report().topics[0].dropped), (3..6, 3));
+    assert_eq!(bodies(&shard.receive("ann", session)), ["c4", "d5", "e6"]);
+    assert_eq!(shard.group().queues[0].lag, 5, "both messages of the parked key are still there");
+}
+
+#[test]
+fn a_key_in_two_queues_and_a_hot_key_are_reported() {
+    let mut shard = Shard::new(|topic| *topic = TopicConfig::new(TOPIC, 2));
+    for count in 0..2_000 {
+        let key = if count % 2 == 0 { "hot".into() } else { count.to_string() };
+        shard.turn().send(TOPIC, None, &[(0, message(&key, ""))]).unwrap();
+    }
+    shard.turn().send(TOPIC, None, &[(1, message("hot", ""))]).unwrap();
+    let topic = shard.report().topics.remove(0);
+    assert_eq!(
+        (&*topic.hot_keys[0].key, &*topic.split_keys[0].key, topic.split_keys[0].queues),
+        ("hot", "hot", [0, 1])
+    );
+    assert_eq!((topic.split_keys.len(), topic.queues[0].recent), (1, 2_000));
+}
