@@ -1,0 +1,142 @@
+//! What the leader has decided and not yet committed, and the rules' view of the log.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+
+use crate::{
+    model::{IndexEntry, Message, Offset, QueueId, Refusal, RefusalKind, Stamp, Stored, limits::MIB},
+    shard::{Change, Log},
+    store::{
+        self, Store,
+        record::{self, Record},
+    },
+};
+
+/// An entry is closed at this size, though never in the middle of a decision.
+pub const ENTRY_BYTES: usize = MIB;
+
+/// What to do once an entry is committed.
+#[derive(Default)]
+pub struct Sequel {
+    pub answers: Vec<Box<dyn FnOnce() + Send>>,
+    /// The queues that have grown.
+    pub queues: Vec<QueueId>,
+}
+
+pub struct Batches {
+    store: Arc<Store>,
+    /// The entry that decisions are added to.
+    open: Vec<u8>,
+    open_sequel: Sequel,
+    /// Oldest first. The first `proposed` are with Raft.
+    closed: VecDeque<(Bytes, Sequel)>,
+    proposed: usize,
+    /// Counts records, so that a caller can tell whether a turn wrote any.
+    pub written: u64,
+}
+
+pub fn unreadable(error: store::Error) -> Refusal {
+    RefusalKind::Damaged.because(error.to_string())
+}
+
+impl Batches {
+    pub fn new(store: Arc<Store>) -> Self {
+        Self {
+            store,
+            open: Vec::new(),
+            open_sequel: Sequel::default(),
+            closed: VecDeque::new(),
+            proposed: 0,
+            written: 0,
+        }
+    }
+
+    fn has_open(&self) -> bool {
+        !self.open.is_empty() || !self.open_sequel.answers.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.closed.is_empty() && !self.has_open()
+    }
+
+    /// Calls `answer` once all that is decided so far is committed. With `fresh`, or if nothing is waiting,
+    /// that takes a new entry, which also proves that we still lead.
+    pub fn after_commit(&mut self, fresh: bool, answer: Box<dyn FnOnce() + Send>) {
+        let last = if fresh || self.has_open() { None } else { self.closed.back_mut() };
+        last.map_or(&mut self.open_sequel, |(_, sequel)| sequel).answers.push(answer);
+    }
+
+    fn close(&mut self) {
+        let next = Vec::with_capacity(self.open.len().min(ENTRY_BYTES) * 9 / 8);
+        let payload = std::mem::replace(&mut self.open, next);
+        self.closed.push_back((payload.into(), std::mem::take(&mut self.open_sequel)));
+    }
+
+    /// The next entry for Raft. One that is not full yet is closed only if it has `least_bytes`.
+    pub fn propose(&mut self, least_bytes: usize) -> Option<Bytes> {
+        if self.proposed == self.closed.len() && self.open.len() >= least_bytes && self.has_open() {
+            self.close();
+        }
+        let (payload, _) = self.closed.get(self.proposed)?;
+        self.proposed += 1;
+        Some(payload.clone())
+    }
+
+    /// The oldest proposed entry is committed.
+    pub fn committed(&mut self) -> Sequel {
+        self.proposed -= 1;
+        self.closed.pop_front().expect("only a proposed entry is committed").1
+    }
+
+    /// Drops every waiting answer.
+    pub fn abandon(&mut self) -> impl Sized + use<> {
+        std::mem::replace(self, Self::new(self.store.clone()))
+    }
+
+    fn read_waiting(&self, queue: QueueId, offset: Offset) -> Option<(Stamp, Stored)> {
+        let payloads = self.closed.iter().map(|(payload, _)| &payload[..]).chain([&self.open[..]]);
+        let is_it = |bytes: &&[u8]| matches!(Record::parse(bytes), Some(Record::Message(stamp)) if (stamp.queue, stamp.offset) == (queue, offset));
+        let bytes = payloads.flat_map(record::split).map(|(_, bytes)| bytes).find(is_it)?;
+        record::read_message(&Bytes::copy_from_slice(bytes), 0)
+    }
+}
+
+impl Log for Batches {
+    fn append(&mut self, stamp: &Stamp, message: &Message) -> u32 {
+        self.written += 1;
+        if self.open_sequel.queues.last() != Some(&stamp.queue) {
+            self.open_sequel.queues.push(stamp.queue);
+        }
+        record::put_message(&mut self.open, stamp, message)
+    }
+
+    fn record(&mut self, change: &Change) {
+        self.written += 1;
+        record::put_change(&mut self.open, |out| change.encode(out));
+    }
+
+    fn boundary(&mut self) {
+        if self.open.len() >= ENTRY_BYTES {
+            self.close();
+        }
+    }
+
+    fn end(&self, queue: QueueId) -> Offset {
+        self.store.index.end(queue)
+    }
+
+    fn entries(&self, queue: QueueId, offsets: Range<Offset>, start: Offset) -> Result<Vec<IndexEntry>, Refusal> {
+        self.store.entries(queue, offsets, start).map_err(unreadable)
+    }
+
+    fn read(&self, queue: QueueId, offset: Offset) -> Result<(Stamp, Stored), Refusal> {
+        let gone = || Refusal::invalid(format!("offset {offset} of queue {} is no longer stored", queue.number));
+        let Some(entry) = self.entries(queue, offset..offset + 1, Offset::MAX)?.pop() else {
+            return self.read_waiting(queue, offset).ok_or_else(gone);
+        };
+        let entry = Some(entry).filter(|entry| !entry.is_gap()).ok_or_else(gone)?;
+        let stored = self.store.messages(queue, &[(offset, entry)]).map_err(unreadable)?.pop().ok_or_else(gone)?;
+        Ok((Stamp { queue, offset, traits: entry.traits }, stored))
+    }
+}

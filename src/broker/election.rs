@@ -1,0 +1,141 @@
+//! Following Raft's elections: saying who leads, and running a reign while we do.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use openraft::{ServerState, async_runtime::WatchReceiver};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{
+    Broker, Error, Reign,
+    raft::{ELECTION_MAX, LogId, Records},
+};
+
+/// A follower that has not heard from its leader for this long stops sending clients there.
+const LEADER_SILENCE: Duration = Duration::from_millis(1500);
+/// A replica stays ready through an election of this length.
+const READY_WITHOUT_LEADER: Duration = Duration::from_secs(4);
+/// A replica that is within this many entries of the leader's commits has caught up.
+const CAUGHT_UP_WITHIN: u64 = 64;
+
+#[derive(Clone)]
+pub enum Role {
+    Leading(Arc<Reign>),
+    /// With the leader's ordinal.
+    Following(u8),
+    Unknown,
+}
+
+/// Ends a reign however its future ends.
+struct Abdication(Arc<Reign>);
+
+impl Drop for Abdication {
+    fn drop(&mut self) {
+        let abandoned = {
+            let mut core = self.0.core.lock();
+            core.ending = true;
+            core.batches.abandon()
+        };
+        self.0.broker.role.send_replace(Role::Unknown);
+        drop(abandoned);
+    }
+}
+
+impl Broker {
+    pub(super) async fn follow_elections(self: Arc<Self>) -> Result<(), Error> {
+        let mut changes = self.raft.server_metrics();
+        let mut led_at = Instant::now();
+        loop {
+            if let Err(fatal) = &self.raft.metrics().borrow_watched().running_state {
+                return Err(Error::Raft(fatal.to_string()));
+            }
+            let leader = self.leader_elsewhere();
+            self.role.send_if_modified(|role| {
+                let changed = leader != if let Role::Following(old) = role { Some(*old) } else { None };
+                *role = leader.map_or(Role::Unknown, Role::Following);
+                changed
+            });
+            if self.raft.is_leader() {
+                // Once this entry is applied, so is everything that any earlier leader or reign decided.
+                if let Ok(Ok(barrier)) = timeout(ELECTION_MAX * 5, self.raft.client_write(Records::default())).await {
+                    self.reign(barrier.log_id).await;
+                    led_at = Instant::now();
+                    continue;
+                }
+            } else if leader.is_some() {
+                led_at = Instant::now();
+                let caught_up = self.ready.load(Relaxed) || self.has_caught_up();
+                self.ready.store(caught_up && self.raft.voter_ids().any(|id| id == self.identity().id), Relaxed);
+            }
+            if led_at.elapsed() > READY_WITHOUT_LEADER {
+                self.ready.store(false, Relaxed);
+            }
+            // The metrics change with every message from the leader, so look at most so often.
+            sleep(Duration::from_millis(if leader.is_some() { 10 } else { 2 })).await;
+            let _ = timeout(Duration::from_millis(100), changes.changed()).await;
+        }
+    }
+
+    fn leader_elsewhere(&self) -> Option<u8> {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        let heard =
+            metrics.last_leader_contact.is_some_and(|at| openraft::Instant::elapsed(&at.into_inner()) < LEADER_SILENCE);
+        let leader = metrics.current_leader.filter(|leader| *leader != metrics.id && heard)?;
+        metrics.membership_config.get_node(&leader).map(|seat| seat.0).filter(|seat| *seat != self.config.ordinal())
+    }
+
+    fn has_caught_up(&self) -> bool {
+        let metrics = self.raft.metrics().borrow_watched().clone();
+        let close = metrics
+            .cluster_committed
+            .zip(metrics.last_applied)
+            .is_some_and(|(goal, at)| at.index + CAUGHT_UP_WITHIN >= goal.index);
+        close && self.applied(|state| state.replicas > 0)
+    }
+
+    async fn reign(self: &Arc<Self>, barrier: LogId) {
+        let term = barrier.leader_id.term;
+        let abdication = Abdication(Arc::new(Reign::new(self.clone(), term)));
+        let reign = &abdication.0;
+        let (jobs, inbox) = tokio::sync::mpsc::channel(1);
+        let mut changes = self.raft.server_metrics();
+        let deposed = async {
+            let leads = |metrics: &openraft::metrics::RaftServerMetrics<_>| {
+                metrics.state == ServerState::Leader
+                    && metrics.vote == super::raft::Vote::new_committed(term, self.identity().id)
+            };
+            while leads(&changes.borrow_watched()) && changes.changed().await.is_ok() {}
+        };
+        let cut_off = async {
+            while reign.core.lock().sure_until + LEADER_SILENCE > Instant::now() {
+                sleep(Duration::from_millis(100)).await;
+            }
+        };
+        tracing::info!(term, "leading");
+        let ended = tokio::select! {
+            biased;
+            ended = reign.sequence(barrier, inbox) => ended,
+            never = reign.keep_time() => match never {},
+            never = reign.govern(jobs) => match never {},
+            () = deposed => Err("another replica has a later term".into()),
+            () = cut_off => Err("a majority of replicas is not answering".into()),
+        };
+        drop(abdication);
+        match ended {
+            Err(cause) => tracing::info!(term, cause, "no longer leading"),
+            Ok(successor) => {
+                tracing::info!(term, "handing over");
+                if self.raft.trigger().transfer_leader(successor).await.is_ok() {
+                    let _ = self
+                        .raft
+                        .wait(Some(ELECTION_MAX))
+                        .metrics(|metrics| metrics.current_term > term, "a successor")
+                        .await;
+                }
+            }
+        }
+    }
+}

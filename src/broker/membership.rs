@@ -1,0 +1,330 @@
+//! Founding a shard, and bringing its voters in line with the replicas that should and do exist.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use openraft::{ChangeMembers, async_runtime::WatchReceiver};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::sleep,
+};
+
+use super::{
+    Broker, Error, Reign, Role, blocking, node,
+    peer::{PeerLink, Status},
+    raft::{Membership, NodeId, Seat},
+    sequencer::Job,
+};
+use crate::{
+    model::{Refusal, RefusalKind::Conflict, limits},
+    wire::{
+        admin::Describe,
+        report::{DiskReport, ReplicaReport, Report},
+    },
+};
+
+const ROUND: Duration = Duration::from_millis(200);
+
+/// What the leader last learnt of the replicas.
+#[derive(Default)]
+pub(super) struct Census {
+    /// Those that answered, by ordinal.
+    statuses: BTreeMap<u8, Status>,
+    in_sync: BTreeSet<NodeId>,
+    replicas: Vec<ReplicaReport>,
+}
+
+impl Census {
+    /// The room on the fullest disk among the replicas that keep up.
+    pub fn room(&self) -> u64 {
+        let counted =
+            self.statuses.values().filter(|status| self.in_sync.contains(&status.identity.id) && !status.leads);
+        counted.map(|status| status.room).min().unwrap_or(u64::MAX)
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Step {
+    Change(ChangeMembers<NodeId, Seat>),
+    HandOver(NodeId),
+}
+
+/// The next step towards one voter in each of the first `wanted` seats. `present` says who answers in which seat.
+fn next_step(
+    me: NodeId,
+    membership: &Membership,
+    wanted: u8,
+    present: &BTreeMap<u8, NodeId>,
+    in_sync: &BTreeSet<NodeId>,
+) -> Option<Step> {
+    let seat = |id: &NodeId| membership.get_node(id).map_or(u8::MAX, |seat| seat.0);
+    let voters = membership.get_joint_config().last()?;
+    let change = |change| Some(Step::Change(change));
+    if membership.get_joint_config().len() > 1 {
+        return change(ChangeMembers::ReplaceAllVoters(voters.clone()));
+    }
+    let is_surplus = |id: &NodeId| seat(id) >= wanted || present.get(&seat(id)).is_some_and(|found| found != id);
+    if let Some(learner) = membership.non_write_voter_ids().find(is_surplus) {
+        return change(ChangeMembers::RemoveNodes([learner].into()));
+    }
+    if let Some((seat, id)) = present.range(..wanted).find(|(_, id)| membership.get_node(id).is_none()) {
+        return change(ChangeMembers::AddNodes([(*id, Seat(*seat))].into()));
+    }
+    if let Some(learner) = membership.non_write_voter_ids().find(|id| in_sync.contains(id)) {
+        let others = voters.iter().copied().filter(|voter| seat(voter) != seat(&learner));
+        return change(ChangeMembers::ReplaceAllVoters(others.chain([learner]).collect()));
+    }
+    let staying: BTreeSet<_> = voters.iter().copied().filter(|voter| seat(voter) < wanted).collect();
+    if staying.len() == voters.len() || staying.len() < wanted.into() || !staying.is_subset(in_sync) {
+        return None;
+    }
+    if staying.contains(&me) {
+        change(ChangeMembers::ReplaceAllVoters(staying))
+    } else {
+        staying.first().copied().map(Step::HandOver)
+    }
+}
+
+impl Broker {
+    pub(super) async fn check_membership(&self) -> Result<(), Error> {
+        let voters =
+            self.raft.with_raft_state(|state| state.membership_state.effective().voter_ids().count().max(1)).await;
+        let voters = voters.map_err(|fatal| Error::Raft(fatal.to_string()))?;
+        self.config
+            .check_replicas(voters as u8)
+            .map_err(|why| Error::Setup(format!("this data folder has {voters} replicas, and {why}")))
+    }
+
+    pub(super) fn status(&self) -> Status {
+        let identity = self.identity();
+        Status {
+            identity,
+            name: self.config.name.clone(),
+            empty: identity.founding == 0,
+            leads: self.raft.is_leader(),
+            retiring: self.retiring.is_cancelled(),
+            space: self.store.space().unwrap_or_default(),
+            room: self.room.load(Relaxed),
+        }
+    }
+
+    fn links(&self) -> Vec<(u8, PeerLink)> {
+        let Some(peers) = &self.config.peers else { return Vec::new() };
+        let others = (0..limits::REPLICAS as u8).filter(|ordinal| *ordinal != peers.ordinal);
+        others.map(|ordinal| (ordinal, PeerLink::new(peers.clone(), self.node.clone(), ordinal, None))).collect()
+    }
+
+    /// The first replica founds the shard, but only when every other says that it is empty too. Otherwise it has
+    /// lost its volume, and waits to be taken in.
+    pub(super) async fn found(self: Arc<Self>) -> Result<(), Error> {
+        let fatal = |error: &dyn std::fmt::Display| Error::Raft(error.to_string());
+        let mut links = self.links();
+        links.retain(|(ordinal, _)| *ordinal < self.config.founding_replicas());
+        for round in 0u64.. {
+            if self.config.ordinal() != 0 || self.raft.is_initialized().await.map_err(|error| fatal(&error))? {
+                break;
+            }
+            let answers = join_all(links.iter_mut().map(|(_, link)| link.status())).await;
+            if answers.iter().all(|status| status.as_ref().is_some_and(|status| status.empty)) {
+                let node = self.node.clone();
+                blocking(move || node.adopt(node::random_id())).await?;
+                tracing::info!("founding the shard");
+                return self
+                    .raft
+                    .initialize(BTreeMap::from([(self.identity().id, Seat(0))]))
+                    .await
+                    .map_err(|error| fatal(&error));
+            }
+            if round % 100 == 20 {
+                tracing::warn!(
+                    "this replica is empty; it waits for a leader to take it in, or for all peers to say that they are empty too"
+                );
+            }
+            sleep(ROUND / 2).await;
+        }
+        Ok(())
+    }
+}
+
+impl Reign {
+    /// Opens the reign to clients, watches the replicas and changes the membership.
+    pub(super) async fn govern(self: &Arc<Self>, jobs: mpsc::Sender<Job>) -> Infallible {
+        let (broker, me) = (&self.broker, self.broker.identity().id);
+        let (mut links, mut open) = (broker.links(), false);
+        let metrics = || broker.raft.metrics().borrow_watched().clone();
+        let mut goal = metrics().last_log_index;
+        self.core.lock().leader.set_room(broker.room.load(Relaxed));
+        loop {
+            let (logged, now) = (self.core.lock().leader.state().replicas, metrics());
+            let wanted = if logged == 0 { broker.config.founding_replicas() } else { logged };
+            let membership = now.membership_config.membership();
+            // A new shard takes nothing before it has all its replicas.
+            if !open && (logged > 0 || membership.voter_ids().count() >= wanted.into()) {
+                self.tell(|turn| turn.set_replicas(wanted));
+                broker.ready.store(true, Relaxed);
+                broker.role.send_replace(Role::Leading(self.clone()));
+                open = true;
+            }
+            let seats = membership.nodes().map(|(_, seat)| seat.0 + 1).fold(wanted, u8::max);
+            let asked = links.iter_mut().filter(|(ordinal, _)| *ordinal < seats);
+            let answers = join_all(asked.map(|(ordinal, link)| async { Some((*ordinal, link.status().await?)) })).await;
+            let statuses = answers.into_iter().flatten().chain([(broker.config.ordinal(), broker.status())]).collect();
+            let now = metrics();
+            let matched = |id: &NodeId| now.replication.as_ref().and_then(|all| *all.get(id)?).map(|id| id.index);
+            let membership = now.membership_config.membership();
+            let (present, in_sync) = self.take_census(membership, statuses, |id| *id == me || matched(id) >= goal);
+            goal = now.last_applied.map(|id| id.index);
+            let staying = |id: &NodeId| {
+                self.census.lock().statuses.values().any(|status| status.identity.id == *id && !status.retiring)
+            };
+            let successor = membership
+                .voter_ids()
+                .filter(|id| *id != me && in_sync.contains(id) && staying(id))
+                .max_by_key(matched);
+            let retirement = successor.filter(|_| broker.retiring.is_cancelled()).map(Step::HandOver);
+            let (done, finished) = oneshot::channel();
+            let job = match retirement.or_else(|| next_step(me, membership, wanted, &present, &in_sync)) {
+                Some(Step::HandOver(successor)) => Job::HandOver(successor),
+                Some(Step::Change(change)) => {
+                    tracing::info!(?change, "changing the membership");
+                    Job::Change(change, done)
+                }
+                None => {
+                    let pause = if open { ROUND } else { ROUND / 10 };
+                    let retiring = broker.retiring.is_cancelled();
+                    tokio::select! {
+                    () = sleep(if retiring { ROUND / 10 } else { pause }) => {}
+                    () = broker.retiring.cancelled(), if !retiring => {}
+                    }
+                    continue;
+                }
+            };
+            if jobs.send(job).await.is_err() || finished.await.is_err() {
+                return std::future::pending().await;
+            }
+            // The metrics trail the change by a moment.
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    fn take_census(
+        &self,
+        membership: &Membership,
+        mut statuses: BTreeMap<u8, Status>,
+        keeps_up: impl Fn(&NodeId) -> bool,
+    ) -> (BTreeMap<u8, NodeId>, BTreeSet<NodeId>) {
+        let ours = self.broker.identity();
+        statuses.retain(|_, status| {
+            status.identity.shard == ours.shard && (status.empty || status.identity.founding == ours.founding)
+        });
+        let present: BTreeMap<_, _> = statuses.iter().map(|(ordinal, status)| (*ordinal, status.identity.id)).collect();
+        let in_sync: BTreeSet<_> = present.values().copied().filter(keeps_up).collect();
+        let mut census = self.census.lock();
+        let report = |(id, Seat(ordinal)): (&NodeId, &Seat)| {
+            let remembered =
+                census.replicas.iter().find(|replica| replica.ordinal == *ordinal).map(|replica| &replica.name);
+            let name = statuses.get(ordinal).map(|status| &status.name).or(remembered);
+            let name = name.cloned().unwrap_or_else(|| format!("replica {ordinal}"));
+            let voter = membership.voter_ids().any(|voter| voter == *id);
+            ReplicaReport { ordinal: *ordinal, name, leader: *id == ours.id, voter, in_sync: in_sync.contains(id) }
+        };
+        let mut replicas: Vec<_> = membership.nodes().map(report).collect();
+        replicas.sort_by_key(|replica| (replica.ordinal, !replica.voter));
+        let changed = replicas != census.replicas;
+        *census = Census { statuses, in_sync: in_sync.clone(), replicas };
+        drop(census);
+        if changed {
+            self.tell(|turn| turn.reshaped());
+        }
+        (present, in_sync)
+    }
+
+    pub async fn resize(&self, replicas: u8) -> Result<(), Refusal> {
+        self.broker.config.check_replicas(replicas).map_err(Refusal::invalid)?;
+        let known = self.counted_replicas().await;
+        let is_sound =
+            |ordinal: &u8| known.iter().any(|replica| replica.ordinal == *ordinal && replica.voter && replica.in_sync);
+        let shrinks = known.iter().any(|replica| replica.voter && replica.ordinal >= replicas);
+        if let Some(ordinal) = (0..replicas).find(|ordinal| shrinks && !is_sound(ordinal)) {
+            return Err(Conflict.because(format!(
+                "replica {ordinal} of shard {} would stay but is not in sync, so going down to {replicas} could lose \
+                 data; wait until it is ready",
+                self.broker.config.shard
+            )));
+        }
+        self.ask(|turn| turn.set_replicas(replicas)).await;
+        Ok(())
+    }
+
+    /// Waits for the reign's first census.
+    async fn counted_replicas(&self) -> Vec<ReplicaReport> {
+        loop {
+            let replicas = self.census.lock().replicas.clone();
+            if !replicas.is_empty() {
+                return replicas;
+            }
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    pub async fn describe(&self, request: &Describe) -> Report {
+        self.counted_replicas().await;
+        let (report, replicas) = self.ask(|turn| (turn.describe(request), self.census.lock().replicas.clone())).await;
+        let fullest = self.census.lock().statuses.values().min_by_key(|status| status.room).cloned();
+        let disk = |status: Status| DiskReport {
+            total_bytes: status.space.total,
+            free_bytes: status.space.free,
+            full: status.room == 0,
+        };
+        Report {
+            managed: self.broker.config.managed,
+            term: self.term,
+            replicas,
+            disk: fullest.map(disk).unwrap_or_default(),
+            ..report
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Nodes are numbered `seat * 10 + generation`.
+    fn step(
+        me: NodeId,
+        voters: &[NodeId],
+        learners: &[NodeId],
+        wanted: u8,
+        present: &[NodeId],
+        in_sync: &[NodeId],
+    ) -> Option<Step> {
+        let seats: BTreeMap<_, _> = voters.iter().chain(learners).map(|id| (*id, Seat((id / 10) as u8))).collect();
+        let membership = Membership::new(vec![voters.iter().copied().collect()], seats).unwrap();
+        let present = present.iter().map(|id| ((id / 10) as u8, *id)).collect();
+        next_step(me, &membership, wanted, &present, &in_sync.iter().copied().collect())
+    }
+
+    #[test]
+    fn a_wiped_replica_votes_only_once_it_has_caught_up() {
+        let (voters, present) = ([1, 11, 21], [1, 11, 22]);
+        let add = ChangeMembers::AddNodes([(22, Seat(2))].into());
+        assert_eq!(step(1, &voters, &[], 3, &present, &[1, 11]), Some(Step::Change(add)));
+        assert_eq!(step(1, &voters, &[22], 3, &present, &[1, 11]), None);
+        let replace = ChangeMembers::ReplaceAllVoters(present.into());
+        assert_eq!(step(1, &voters, &[22], 3, &present, &present), Some(Step::Change(replace)));
+    }
+
+    #[test]
+    fn a_shard_shrinks_only_onto_replicas_that_are_in_sync() {
+        let all = [1, 11, 21];
+        assert_eq!(step(11, &all, &[], 1, &all, &[11, 21]), None);
+        assert_eq!(step(11, &all, &[], 1, &all, &all), Some(Step::HandOver(1)));
+        assert_eq!(step(1, &all, &[], 1, &all, &all), Some(Step::Change(ChangeMembers::ReplaceAllVoters([1].into()))));
+    }
+}

@@ -1,0 +1,227 @@
+//! One replica of a shard: the rules of [`crate::shard`] on a [`crate::store`], under Raft.
+//!
+//! ```text
+//! front ends ─► Reign (sequencer) ─► openraft ─► log, synced ─► peers
+//!                  ▲ committed                       │
+//!                  └──────────── Machine ◄───────────┘ applies entries to state and index
+//! ```
+//!
+//! While this replica leads, [`Role::Leading`] holds a [`Reign`], which takes requests. A reign that
+//! ends answers nothing more, and the front ends make the unanswered requests again of the next one.
+
+mod batch;
+mod config;
+mod election;
+mod machine;
+mod membership;
+mod network;
+mod node;
+pub mod offline;
+mod peer;
+mod peer_service;
+#[cfg(test)]
+mod power_cuts;
+mod raft;
+mod raft_log;
+mod reads;
+mod reclaim;
+mod reign;
+mod sequencer;
+mod syncer;
+mod threads;
+mod transfer;
+mod upkeep;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+pub use config::{Config, Flush, Peers};
+pub use election::Role;
+pub use machine::state_of;
+pub use node::Identity;
+pub use peer::{Introduce, Purpose};
+pub use reign::{Attempt, Interest, Reign, or_never};
+use tokio::sync::watch;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use self::{machine::Machine, node::Node, threads::blocking};
+use crate::{
+    model::limits::MIB,
+    shard::State,
+    store::{self, Disk, Store},
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error("{0}")]
+    Setup(String),
+    #[error("replication has stopped: {0}")]
+    Raft(String),
+}
+
+pub struct Broker {
+    config: Config,
+    node: Arc<Node>,
+    store: Arc<Store>,
+    machine: Arc<Machine>,
+    raft: raft::Raft,
+    role: watch::Sender<Role>,
+    ready: AtomicBool,
+    /// Whether the shard had no other replica when upkeep last looked.
+    alone: Arc<AtomicBool>,
+    /// Bytes that this replica's disk can take before sends are refused.
+    room: AtomicU64,
+    transfers: Arc<transfer::Transfers>,
+    started_at: tokio::time::Instant,
+    /// Asks a leader to hand over, and not to lead again if another can.
+    retiring: CancellationToken,
+    stopping: CancellationToken,
+    failure: watch::Sender<Option<String>>,
+    tasks: TaskTracker,
+}
+
+impl Broker {
+    /// Recovers `disk` and joins the shard. A lone replica leads soon after.
+    pub async fn start(config: Config, disk: Arc<dyn Disk>) -> Result<Arc<Self>, Error> {
+        config.check().map_err(Error::Setup)?;
+        let opening = config.clone();
+        let (node, machine) = blocking(move || open(&opening, disk)).await?;
+        let store = machine.store.clone();
+        let transfers = Arc::new(transfer::Transfers::default());
+        let network = network::Network {
+            peers: config.peers.clone(),
+            node: node.clone(),
+            machine: machine.clone(),
+            transfers: transfers.clone(),
+        };
+        let alone = Arc::new(AtomicBool::new(false));
+        let log = raft_log::RaftLog::start(store.clone(), node.clone(), config.flush, alone.clone());
+        let raft = raft::Raft::new(node.identity().id, raft::config(), network, log, machine.clone()).await;
+        let broker = Arc::new(Self {
+            raft: raft.map_err(|error| Error::Raft(error.to_string()))?,
+            config,
+            node,
+            store,
+            machine,
+            role: watch::Sender::new(Role::Unknown),
+            ready: AtomicBool::new(false),
+            alone,
+            room: AtomicU64::new(u64::MAX),
+            transfers,
+            started_at: tokio::time::Instant::now(),
+            retiring: CancellationToken::new(),
+            stopping: CancellationToken::new(),
+            failure: watch::Sender::new(None),
+            tasks: TaskTracker::new(),
+        });
+        if let Err(error) = broker.check_membership().await {
+            broker.stop().await?;
+            return Err(error);
+        }
+        broker.measure_room()?;
+        broker.spawn(broker.clone().found());
+        broker.spawn(broker.clone().follow_elections());
+        broker.start_upkeep();
+        Ok(broker)
+    }
+
+    /// Runs `task` until the broker stops. Its failure is the broker's.
+    fn spawn(self: &Arc<Self>, task: impl Future<Output = Result<(), Error>> + Send + 'static) {
+        let broker = self.clone();
+        self.tasks.spawn(async move {
+            if let Some(Err(error)) = broker.stopping.run_until_cancelled(task).await {
+                broker.failure.send_modify(|failure| *failure = failure.take().or(Some(error.to_string())));
+            }
+        });
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.node.identity()
+    }
+
+    pub fn role(&self) -> watch::Receiver<Role> {
+        self.role.subscribe()
+    }
+
+    /// Whether this replica votes, has caught up and knows its leader.
+    pub fn is_ready(&self) -> bool {
+        self.ready.load(Relaxed) && !self.retiring.is_cancelled()
+    }
+
+    /// Looks at what this replica has applied, which may be behind.
+    pub fn applied<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+        look(&self.machine.applied().state)
+    }
+
+    /// Ends with the cause once the broker cannot go on.
+    pub async fn failed(&self) -> String {
+        let mut failure = self.failure.subscribe();
+        let failure = failure.wait_for(Option::is_some).await.expect("the broker holds the sender");
+        failure.clone().unwrap_or_default()
+    }
+
+    /// Whether other replicas vote in this shard.
+    pub fn has_peers(&self) -> bool {
+        self.raft.voter_ids().any(|id| id != self.identity().id)
+    }
+
+    /// Passes leadership on if another replica can take it, and stops standing for election.
+    pub async fn retire(&self) {
+        self.retiring.cancel();
+        if self.has_peers() {
+            self.raft.runtime_config().elect(false);
+            let mut role = self.role();
+            let _ =
+                tokio::time::timeout(Duration::from_secs(3), role.wait_for(|role| matches!(role, Role::Following(_))))
+                    .await;
+        }
+    }
+
+    /// Stops, leaving a checkpoint so that the next start is quick.
+    pub async fn stop(&self) -> Result<(), Error> {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.role.send_replace(Role::Unknown);
+        self.raft.shutdown().await.map_err(|error| Error::Raft(error.to_string()))?;
+        if self.failure.borrow().is_some() {
+            return Ok(());
+        }
+        let (machine, store) = (self.machine.clone(), self.store.clone());
+        match blocking(move || machine.checkpoint().and_then(|()| store.log.mark())).await {
+            Err(error) if !error.is_disk_full() => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn open(config: &Config, disk: Arc<dyn Disk>) -> Result<(Arc<Node>, Arc<Machine>), Error> {
+    let node = Arc::new(Node::open(disk.clone(), config.shard)?);
+    let total =
+        disk.space().map_err(|error| Error::Setup(format!("cannot measure the data folder's disk: {error}")))?.total;
+    let segment_bytes = config.segment_bytes.unwrap_or((total / 128).clamp(MIB as u64 / 4, 64 * MIB as u64));
+    // A replica that has lost entries must not vote as though it had them, so it comes back as a new one.
+    let rejoin = |damage: &store::Error| {
+        let voters = machine::voters_in(&Store::inspect(disk.clone())?.1)?.unwrap_or(config.founding_replicas().into());
+        // Fewer than two others could not elect a leader to take it in.
+        if voters < 3 || config.peers.is_none() {
+            return Ok(false);
+        }
+        tracing::error!(%damage, "this replica will copy the rest of the log from its peers");
+        node.be_born_again().map(|()| true)
+    };
+    let (store, checkpoint) = Store::open(disk.clone(), segment_bytes, &rejoin)?;
+    let machine = Arc::new(Machine::new(store.into(), checkpoint, config.shard)?);
+    Ok((node, machine))
+}

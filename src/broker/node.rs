@@ -1,0 +1,123 @@
+//! Who this replica is, and how it has voted: the file `node`.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Error,
+    raft::{NodeId, Vote},
+};
+use crate::{
+    model::ShardNumber,
+    store::{self, Disk, Store},
+};
+
+const FILE: &str = "node";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    /// Born with the data folder, so that a replica that has lost its data is a stranger to the others.
+    pub id: NodeId,
+    pub shard: ShardNumber,
+    /// Chosen by the shard's founder. 0 until this replica has been taken in.
+    pub founding: u64,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+struct Saved {
+    identity: Identity,
+    /// Term, candidate, and whether the candidate won.
+    vote: Option<(u64, NodeId, bool)>,
+}
+
+pub struct Node {
+    disk: Arc<dyn Disk>,
+    saved: Mutex<Saved>,
+    /// Held while the file is written.
+    writing: Mutex<()>,
+}
+
+pub fn random_id() -> u64 {
+    use std::hash::BuildHasher;
+    // The standard library seeds this from the operating system, so pods that start together still differ.
+    std::hash::RandomState::new().hash_one(0).max(1)
+}
+
+fn missing() -> store::Error {
+    store::Error::damaged(FILE, "it is missing, and only a repair with --alone makes a new one")
+}
+
+impl Node {
+    pub fn open(disk: Arc<dyn Disk>, shard: ShardNumber) -> Result<Self, Error> {
+        let saved = match Store::load_file::<Saved>(&*disk, FILE)? {
+            Some(saved) => saved,
+            None if Store::has_log(&*disk)? => return Err(missing().into()),
+            None => {
+                let saved = Saved { identity: Identity { id: random_id(), shard, founding: 0 }, vote: None };
+                Store::save_file(&*disk, FILE, &saved)?;
+                saved
+            }
+        };
+        if saved.identity.shard != shard {
+            let found = saved.identity.shard;
+            return Err(Error::Setup(format!(
+                "the data folder belongs to shard {found}, not {shard}; check --shard and --data"
+            )));
+        }
+        Ok(Self { disk, saved: Mutex::new(saved), writing: Mutex::default() })
+    }
+
+    pub fn saved_identity(disk: &dyn Disk) -> store::Result<Identity> {
+        Ok(Store::load_file::<Saved>(disk, FILE)?.ok_or_else(missing)?.identity)
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.saved.lock().identity
+    }
+
+    pub fn vote(&self) -> Option<Vote> {
+        let vote = |(term, node, won)| if won { Vote::new_committed(term, node) } else { Vote::new(term, node) };
+        self.saved.lock().vote.map(vote)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Saved)) -> store::Result<()> {
+        let _writing = self.writing.lock();
+        let mut saved = *self.saved.lock();
+        change(&mut saved);
+        Store::save_file(&*self.disk, FILE, &saved)?;
+        *self.saved.lock() = saved;
+        Ok(())
+    }
+
+    pub fn save_vote(&self, vote: &Vote) -> store::Result<()> {
+        self.change(|saved| saved.vote = Some((vote.leader_id.term, vote.leader_id.voted_for, vote.committed)))
+    }
+
+    /// Joins the shard with this founding, unless this replica already belongs to one.
+    pub fn adopt(&self, founding: u64) -> store::Result<()> {
+        self.change(|saved| {
+            if saved.identity.founding == 0 {
+                saved.identity.founding = founding;
+            }
+        })
+    }
+
+    pub fn be_born_again(&self) -> store::Result<()> {
+        self.change(|saved| saved.identity.id = random_id())
+    }
+}
+
+/// Makes a stopped replica the only voter of a shard of its own, which keeps its data. Former peers will not join it.
+pub fn make_sole_replica(disk: &dyn Disk, store: &Store, shard: ShardNumber) -> store::Result<()> {
+    let last = store.log.bounds().1;
+    let identity = Identity { id: random_id(), shard, founding: random_id() };
+    let term = last.map_or(0, |id| id.term) + 1;
+    Store::save_file(disk, FILE, &Saved { identity, vote: Some((term, identity.id, false)) })?;
+    for (index, (kind, payload)) in (last.map_or(0, |id| id.index + 1)..).zip(super::raft::sole_voter(identity.id)) {
+        store.log.append(&store::Entry { id: store::EntryId { term, index }, kind, payload })?;
+    }
+    store.log.sync()?;
+    Store::save_file(disk, FILE, &Saved { identity, vote: Some((term + 1, identity.id, false)) })
+}

@@ -1,0 +1,122 @@
+//! Answering a peer's requests.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use openraft::raft::AppendEntriesRequest;
+use tokio::io::AsyncRead;
+
+use super::{
+    Broker, Introduce, Purpose,
+    batch::unreadable,
+    blocking,
+    peer::{Append, AskGoodCopies, AskStatus, AskVote, BeginCopy, CopyCheckpoint, CopyLog, FinishCopy, TakeOver},
+    raft::{self, ELECTION_MAX},
+};
+use crate::{
+    model::{
+        Refusal,
+        RefusalKind::{Busy, Conflict},
+    },
+    wire::{Frame, FrameError, FrameReader, Outbox, Request},
+};
+
+/// A peer that says nothing for this long has gone, and must not keep a copy from starting anew.
+const SILENCE_LIMIT: Duration = Duration::from_secs(20);
+
+fn stopped(error: impl std::fmt::Display) -> Refusal {
+    Busy.because(error.to_string())
+}
+
+/// Decodes a request now, and returns the future that answers it.
+fn answer<'a, R: Request, F>(frame: &Frame, outbox: &'a Outbox, serve: impl FnOnce(R) -> F) -> BoxFuture<'a, ()>
+where
+    F: Future<Output = Result<R::Reply, Refusal>> + Send + 'a,
+{
+    let (to, serving) = (frame.reply_to(), R::decode(frame).map(serve));
+    Box::pin(async move {
+        let reply = async { serving?.await }.await;
+        outbox.write(|out| R::encode_reply(to, &reply, out));
+    })
+}
+
+impl Broker {
+    /// Checks that the caller belongs to this shard and means this very replica. An empty replica joins the shard here.
+    pub async fn admit_peer(&self, Introduce { caller, purpose }: &Introduce) -> Result<(), Refusal> {
+        let target = if let Purpose::Replication { target } = purpose { *target } else { None };
+        if caller.shard != self.config.shard || target.is_some_and(|target| target != self.identity().id) {
+            return Err(Conflict.because("this is another replica than the caller means"));
+        }
+        if target.is_some() && self.identity().founding == 0 {
+            let (node, founding) = (self.node.clone(), caller.founding);
+            blocking(move || node.adopt(founding)).await.map_err(unreadable)?;
+        }
+        let founding = self.identity().founding;
+        if founding != caller.founding && founding != 0 && caller.founding != 0 {
+            tracing::error!(
+                "a peer's data comes from another founding of this shard; delete the volume of whichever is outdated"
+            );
+            return Err(Conflict.because("this replica's data comes from another founding of the shard"));
+        }
+        Ok(())
+    }
+
+    /// Serves an admitted peer until it closes the connection.
+    pub async fn serve_peer(
+        self: &Arc<Self>,
+        mut reader: FrameReader<impl AsyncRead + Unpin>,
+        outbox: &Outbox,
+    ) -> Result<(), FrameError> {
+        let (mut answering, mut copy) = (FuturesUnordered::new(), None);
+        loop {
+            let frame = tokio::select! {
+                biased;
+                Some(()) = answering.next() => continue,
+                frame = tokio::time::timeout(SILENCE_LIMIT, reader.next()) => frame.unwrap_or(Ok(None))?,
+            };
+            let Some(frame) = frame else { return Ok(()) };
+            match frame.code {
+                Append::CODE => answering.push(answer(&frame, outbox, |request| self.append(request))),
+                AskVote::CODE => answering.push(answer(&frame, outbox, |request| self.vote(request))),
+                TakeOver::CODE => answering.push(answer(&frame, outbox, |TakeOver(request)| {
+                    self.raft.handle_transfer_leader(request).map(|handled| handled.map_err(stopped))
+                })),
+                AskStatus::CODE => answering.push(answer(&frame, outbox, |AskStatus {}| async { Ok(self.status()) })),
+                AskGoodCopies::CODE => answering.push(answer(&frame, outbox, |AskGoodCopies(range)| {
+                    let store = self.store.clone();
+                    // Past what we have applied, our log may differ from the caller's.
+                    let range = range.start..range.end.min(self.machine.applied().position);
+                    blocking(move || store.good_copies(range).map_err(unreadable))
+                })),
+                BeginCopy::CODE => answer(&frame, outbox, |request| self.begin_copy(request, &mut copy)).await,
+                CopyLog::CODE => answer(&frame, outbox, |piece| self.copy_log(piece, &mut copy)).await,
+                CopyCheckpoint::CODE => {
+                    answer(&frame, outbox, |piece| std::future::ready(self.copy_checkpoint(&piece, &mut copy))).await
+                }
+                FinishCopy::CODE => {
+                    let copy = copy.take();
+                    answering.push(answer(&frame, outbox, |request| self.clone().finish_copy(request, copy)));
+                }
+                code => return Err(FrameError::Header(format!("request code {code} is not for the peer port"))),
+            }
+        }
+    }
+
+    async fn append(&self, request: Append) -> Result<<Append as Request>::Reply, Refusal> {
+        let request = AppendEntriesRequest {
+            vote: request.vote,
+            prev_log_id: request.previous.map(raft::log_id),
+            entries: request.entries.into_iter().map(raft::from_stored).collect::<Result<_, _>>().map_err(stopped)?,
+            leader_commit: request.committed.map(raft::log_id),
+        };
+        Ok(self.raft.append_entries(request).await.map_err(stopped)?.map_err(Into::into))
+    }
+
+    async fn vote(&self, AskVote { request, trial }: AskVote) -> Result<<AskVote as Request>::Reply, Refusal> {
+        // Before it restarted, this replica may have promised its leader not to vote for a while.
+        if self.started_at.elapsed() < ELECTION_MAX {
+            return Err(Busy.because("this replica has only just started"));
+        }
+        if trial { self.raft.pre_vote(request).await } else { self.raft.vote(request).await }.map_err(stopped)
+    }
+}

@@ -1,0 +1,234 @@
+//! Requests that read messages. A poll says which. They are read in a second step, outside the rules' lock and once
+//! the client has room for them.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use super::{Attempt, Interest, Reign, batch::unreadable, threads::at_low_priority};
+use crate::{
+    model::{
+        IndexEntry, Offset, Position, QueueId, Refusal, Start, Stored, key_id,
+        limits::{self, MIB},
+        properties,
+    },
+    shard::{Handed, Handout, Pull, Pulled, Turn},
+    store::Store,
+    wire::{
+        admin::{Found, Page, Query},
+        native::{Batch, Delivery, Receive, Received, Take},
+    },
+};
+
+/// Messages this close to the end of the log are taken to be in the page cache, and are read on the spot.
+const WARM_BYTES: u64 = 64 * MIB as u64;
+/// A pull whose filter has passed over this many messages is answered, so that it does not look at them again.
+const PASSED_OVER: Offset = 256;
+/// How much one page of a query looks at, and returns.
+const QUERY_ENTRIES: Offset = 1 << 20;
+const QUERY_READ_BYTES: u64 = 64 * MIB as u64;
+const QUERY_RESULTS: usize = 1_000;
+
+type Wanted = Vec<(Offset, IndexEntry)>;
+
+impl Reign {
+    /// Runs a read that begins at `position`, on a thread of its own if it may have to wait for the disk.
+    async fn reading<T: Send + 'static>(
+        &self,
+        position: Option<Position>,
+        read: impl FnOnce(&Store) -> T + Send + 'static,
+    ) -> T {
+        let store = &self.broker.store;
+        if position.is_none_or(|position| position + WARM_BYTES > store.log.end()) {
+            return read(store);
+        }
+        let store = store.clone();
+        at_low_priority(move || read(&store)).await
+    }
+
+    /// The request names no topic, so `may_read` is asked about each that the member has subscribed to.
+    pub async fn receive(
+        &self,
+        request: &Receive,
+        may_read: impl Fn(&str) -> Result<(), Refusal>,
+    ) -> Result<Handed, Refusal> {
+        let hand = |turn: &mut Turn<'_>| {
+            turn.subscribed_topics(&request.group, &request.member).try_for_each(&may_read)?;
+            turn.receive(request)
+        };
+        self.hand_out(request.wait, hand).await
+    }
+
+    pub async fn take(&self, request: &Take, address: SocketAddr) -> Result<Handed, Refusal> {
+        self.hand_out(request.wait, |turn| turn.take(request, address)).await
+    }
+
+    async fn hand_out(
+        &self,
+        wait: u64,
+        hand: impl Fn(&mut Turn<'_>) -> Result<Handed, Refusal>,
+    ) -> Result<Handed, Refusal> {
+        let attempt = |turn: &mut Turn<'_>| match hand(turn) {
+            Ok(handed) if handed.is_empty() => {
+                let interests =
+                    handed.topics.iter().copied().map(Interest::Topic).chain([Interest::Group(handed.group)]).collect();
+                Attempt::Found(Ok(handed), interests)
+            }
+            handed => Attempt::Done(handed),
+        };
+        self.poll(Duration::from_millis(wait), attempt).await
+    }
+
+    /// Reads what was handed out, and takes back what cannot be read. `encode` runs on the thread that reads.
+    pub async fn read_handed<T: Send + 'static>(
+        &self,
+        Handed { handouts, recalled, revoked, group, .. }: Handed,
+        encode: impl FnOnce(Received) -> T + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let oldest = handouts.iter().filter_map(|handout| Some(handout.messages.first()?.1.position)).min();
+        let read = move |store: &Store| {
+            let (mut batches, unread): (Vec<_>, Vec<_>) =
+                handouts.into_iter().map(|handout| read_handout(store, handout)).unzip();
+            batches.retain(|batch| !batch.deliveries.is_empty());
+            let received = Received { batches, recalled, revoked };
+            let failure = unread.iter().flatten().next().filter(|_| received == Received::default());
+            (failure.map_or_else(|| Ok(encode(received)), |(_, refusal)| Err(refusal.clone())), unread)
+        };
+        let (answer, unread) = self.reading(oldest, read).await;
+        unread.iter().flatten().for_each(|(handout, _)| self.tell(|turn| turn.withdraw(group, handout)));
+        answer
+    }
+
+    /// Waits up to `wait` for messages that the pull wants.
+    pub async fn pull(&self, pull: &Pull, address: SocketAddr, wait: Duration) -> Result<Pulled, Refusal> {
+        let attempt = |turn: &mut Turn<'_>| match turn.stock_pull(pull, address) {
+            Ok(pulled)
+                if pulled.messages.is_empty()
+                    && !pulled.moved
+                    && pulled.next < pull.offset.saturating_add(PASSED_OVER) =>
+            {
+                let interests = vec![Interest::Queue(pulled.queue), Interest::Terms(pulled.group)];
+                Attempt::Found(Ok(pulled), interests)
+            }
+            pulled => Attempt::Done(pulled),
+        };
+        self.poll(wait, attempt).await
+    }
+
+    /// Reads what a pull has found, up to the first damaged message. `encode` runs on the thread that reads.
+    pub async fn read_pulled<T: Send + 'static>(
+        &self,
+        mut pulled: Pulled,
+        encode: impl FnOnce(&Pulled, &[Stored]) -> T + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let position = pulled.messages.first().map(|(_, entry)| entry.position);
+        let read = move |store: &Store| {
+            let mut messages = Vec::with_capacity(pulled.messages.len());
+            for (read, (offset, _)) in store.each_message(pulled.queue, &pulled.messages).zip(&pulled.messages) {
+                match read {
+                    Ok(stored) => messages.push(stored),
+                    Err(error) if messages.is_empty() => return Err(unreadable(error)),
+                    Err(_) => {
+                        pulled.next = *offset;
+                        break;
+                    }
+                }
+            }
+            Ok(encode(&pulled, &messages))
+        };
+        self.reading(position, read).await
+    }
+
+    /// The log position of a committed message.
+    pub fn position_of(&self, queue: QueueId, offset: Offset) -> Option<Position> {
+        self.broker.store.index.get(queue, offset).map(|entry| entry.position)
+    }
+
+    /// The message at a log position that a client names.
+    pub fn message_at(&self, position: Position) -> Result<(QueueId, Stored), Refusal> {
+        let missing = || Refusal::invalid(format!("no message is stored at log position {position}"));
+        let (queue, offset, entry) = self.broker.store.locate(position).ok_or_else(missing)?;
+        Ok((
+            queue,
+            self.broker.store.messages(queue, &[(offset, entry)]).map_err(unreadable)?.pop().ok_or_else(missing)?,
+        ))
+    }
+
+    pub async fn query(&self, query: Query) -> Result<Page<Found>, Refusal> {
+        let bounds = |turn: &mut Turn<'_>| {
+            let queue = turn.state().queue_id(&query.topic, query.queue)?;
+            let at = |time: Option<u64>| time.map(|time| turn.offset_at(queue, Start::Time(time))).transpose();
+            let held = turn.bounds(queue);
+            // Parked keys and dead letters keep messages from before the start.
+            let first =
+                at(query.since)?.filter(|first| *first > held.start).unwrap_or_else(|| turn.state().floor(queue));
+            Ok::<_, Refusal>((queue, first.max(query.from)..at(query.until)?.unwrap_or(held.end), held.start))
+        };
+        let (queue, offsets, start) = self.ask(bounds).await?;
+        let (store, end) = (self.broker.store.clone(), offsets.end);
+        let (wanted, messages, next) =
+            at_low_priority(move || search(&store, &query, queue, offsets, start)).await.map_err(unreadable)?;
+        let standings = self.ask(|turn| turn.standings(queue, &wanted)).await?;
+        let items = messages.into_iter().zip(standings).map(|(stored, groups)| Found { stored, groups }).collect();
+        Ok(Page { items, next: (next < end).then_some(next) })
+    }
+}
+
+/// What is sound of a handout, and what is not, with the cause. A run ends at its first damaged message.
+fn read_handout(store: &Store, handout: Handout) -> (Batch, Option<(Handout, Refusal)>) {
+    let (mut deliveries, mut unread, mut failure) = (Vec::with_capacity(handout.messages.len()), Vec::new(), None);
+    let reads = store.each_message(handout.queue, &handout.messages);
+    for ((read, message), &attempt) in reads.zip(&handout.messages).zip(&handout.attempts) {
+        match read {
+            Ok(stored) if !handout.run || unread.is_empty() => deliveries.push(Delivery { attempt, stored }),
+            read => {
+                unread.push(*message);
+                failure = failure.or(read.err());
+            }
+        }
+    }
+    let Handout { ref topic, queue, token, run, .. } = handout;
+    let batch = Batch { topic: topic.clone(), queue: queue.number, token, run, deliveries };
+    (batch, failure.map(|error| (Handout { messages: unread, ..handout }, unreadable(error))))
+}
+
+fn search(
+    store: &Arc<Store>,
+    query: &Query,
+    queue: QueueId,
+    offsets: std::ops::Range<Offset>,
+    start: Offset,
+) -> crate::store::Result<(Wanted, Vec<Stored>, Offset)> {
+    let key = query.key.as_ref().map(|key| key_id(key.as_bytes()));
+    let times = query.since.unwrap_or(0)..query.until.unwrap_or(u64::MAX);
+    let matches = |stored: &Stored| {
+        let words = stored.message.properties.get(properties::SEARCH_KEYS).unwrap_or_default();
+        query.id.as_ref().is_none_or(|id| stored.message.id() == Some(id))
+            && query.search_key.as_ref().is_none_or(|wanted| words.split(' ').any(|word| word == wanted))
+    };
+    let (mut wanted, mut found, mut read, mut kept) = (Vec::new(), Vec::new(), 0, 0);
+    let end = offsets.end.min(offsets.start.saturating_add(QUERY_ENTRIES));
+    for first in (offsets.start..end).step_by(4096) {
+        for (offset, entry) in (first..).zip(store.entries(queue, first..end.min(first + 4096), start)?) {
+            if entry.is_gap()
+                || key.is_some_and(|key| key != entry.traits.key)
+                || !times.contains(&entry.traits.stored_at)
+            {
+                continue;
+            }
+            if found.len() == QUERY_RESULTS || kept >= limits::REPLY_BYTES || read >= QUERY_READ_BYTES {
+                return Ok((wanted, found, offset));
+            }
+            read += u64::from(entry.size);
+            let stored = match store.messages(queue, &[(offset, entry)]) {
+                // Retention has taken it, and its index entry is yet to go.
+                Err(_) if offset < start => None,
+                read => read?.pop(),
+            };
+            if let Some(stored) = stored.filter(matches) {
+                kept += entry.size as usize;
+                wanted.push((offset, entry));
+                found.push(stored);
+            }
+        }
+    }
+    Ok((wanted, found, end.max(offsets.start)))
+}

@@ -1,0 +1,293 @@
+//! One unbroken spell as leader: taking turns on the rules, and holding answers until they are safe to give.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::{
+    sync::{Notify, oneshot},
+    time::Instant,
+};
+
+use super::{Broker, batch::Batches, membership::Census};
+use crate::{
+    model::{QueueId, TopicId, limits, unix_millis},
+    shard::{Effects, GroupId, Leader, Log, Now, Sabotage, Turn},
+    wire::report::Version,
+};
+
+/// Something that a long poll waits for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Interest {
+    Queue(QueueId),
+    Topic(TopicId),
+    /// Any change in the group.
+    Group(GroupId),
+    /// A change in the group other than progress.
+    Terms(GroupId),
+    Shape,
+}
+
+/// One try of a long poll. If the time is up, what it has `Found` does for an answer.
+pub enum Attempt<T> {
+    Done(T),
+    Found(T, Vec<Interest>),
+}
+
+struct Taken {
+    unfinished: bool,
+    awaits_commit: bool,
+}
+
+type Listener = Arc<dyn Fn(&str) + Send + Sync>;
+
+pub struct Reign {
+    pub(super) broker: Arc<Broker>,
+    pub(super) term: u64,
+    pub(super) core: Mutex<Core>,
+    /// Wakes the sequencer.
+    pub(super) decided: Notify,
+    pub(super) census: Mutex<Census>,
+    /// For each connection of a stock consumer: how to tell it that a group should rebalance.
+    listeners: Arc<Mutex<FxHashMap<SocketAddr, Listener>>>,
+}
+
+pub(super) struct Core {
+    pub leader: Leader,
+    pub batches: Batches,
+    pub waiters: Waiters,
+    /// No other replica can lead before this.
+    pub sure_until: Instant,
+    /// Takes no more turns.
+    pub ending: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Waiters(FxHashMap<Interest, Vec<Weak<Notify>>>);
+
+impl Waiters {
+    pub fn wake(&mut self, interest: Interest) {
+        if !self.0.is_empty() {
+            self.0.remove(&interest).iter().flatten().filter_map(Weak::upgrade).for_each(|waiter| waiter.notify_one());
+        }
+    }
+
+    /// Forgets polls that have ended.
+    pub fn prune(&mut self) {
+        self.0.retain(|_, waiters| {
+            waiters.retain(|waiter| waiter.strong_count() > 0);
+            !waiters.is_empty()
+        });
+    }
+}
+
+impl Reign {
+    pub(super) fn new(broker: Arc<Broker>, term: u64) -> Self {
+        let at = Instant::now();
+        let state = broker.machine.applied().state.clone();
+        let leader = Leader::new(state, broker.config.rules.clone(), term, broker.now(at));
+        let batches = Batches::new(broker.store.clone());
+        let core = Core { leader, batches, waiters: Waiters::default(), sure_until: at, ending: false };
+        Self {
+            broker,
+            term,
+            core: Mutex::new(core),
+            decided: Notify::new(),
+            census: Mutex::default(),
+            listeners: Arc::default(),
+        }
+    }
+
+    pub fn broker(&self) -> &Arc<Broker> {
+        &self.broker
+    }
+
+    fn turn<T>(&self, core: &mut Core, at: Instant, decide: impl FnOnce(&mut Turn<'_>) -> T) -> (T, Taken) {
+        let (shape, written) = (core.leader.version().shape, core.batches.written);
+        let mut resends = self.broker.machine.resends.lock();
+        let mut turn = core.leader.turn(&mut core.batches, &mut resends, self.broker.now(at));
+        let decided = decide(&mut turn);
+        let Effects { woken, new_terms, rebalance, unfinished, awaits_commit } = turn.effects;
+        drop(resends);
+        woken.into_iter().for_each(|group| core.waiters.wake(Interest::Group(group)));
+        new_terms.into_iter().for_each(|group| core.waiters.wake(Interest::Terms(group)));
+        if core.leader.version().shape != shape {
+            core.waiters.wake(Interest::Shape);
+        }
+        if !rebalance.is_empty() {
+            let listeners = self.listeners.clone();
+            let tell = move || {
+                rebalance
+                    .iter()
+                    .for_each(|(address, group)| listeners.lock().get(address).into_iter().for_each(|tell| tell(group)))
+            };
+            core.batches.after_commit(false, Box::new(tell));
+            self.decided.notify_one();
+        }
+        if core.batches.written != written {
+            core.batches.boundary();
+            self.decided.notify_one();
+        }
+        (
+            decided,
+            Taken {
+                unfinished,
+                awaits_commit: core.batches.written != written || (awaits_commit && !core.batches.is_empty()),
+            },
+        )
+    }
+
+    /// Takes a turn now, and calls `answer` once all that it may have seen is committed. If the reign
+    /// ends first, `answer` is dropped.
+    pub fn decide<T: Send + 'static>(
+        &self,
+        decide: impl FnOnce(&mut Turn<'_>) -> T,
+        answer: impl FnOnce(T) + Send + 'static,
+    ) {
+        let (mut core, at) = (self.core.lock(), Instant::now());
+        if core.ending {
+            return;
+        }
+        let (decided, _) = self.turn(&mut core, at, decide);
+        let sure = at < core.sure_until;
+        if (sure && core.batches.is_empty()) || self.broker.config.rules.is_sabotaged(Sabotage::EarlyAck) {
+            drop(core);
+            return answer(decided);
+        }
+        core.batches.after_commit(!sure, Box::new(move || answer(decided)));
+        if !sure {
+            self.decided.notify_one();
+        }
+    }
+
+    /// Like [`Self::decide`]: the turn is taken before this returns. The answer never comes if the reign ends.
+    pub fn ask<T: Send + 'static, F: FnOnce(&mut Turn<'_>) -> T>(
+        &self,
+        decide: F,
+    ) -> impl Future<Output = T> + Send + use<T, F> {
+        let (sender, answer) = oneshot::channel();
+        self.decide(decide, |decided| drop(sender.send(decided)));
+        or_never(answer)
+    }
+
+    /// Takes a turn whose result nobody waits for.
+    pub fn tell(&self, decide: impl FnOnce(&mut Turn<'_>)) {
+        let mut core = self.core.lock();
+        if !core.ending {
+            self.turn(&mut core, Instant::now(), decide);
+        }
+    }
+
+    /// Tries until `attempt` is done or `wait` has passed. An attempt that changes nothing is answered without
+    /// waiting for other requests' entries, so it may rest only on what is committed.
+    pub async fn poll<T>(&self, wait: Duration, mut attempt: impl FnMut(&mut Turn<'_>) -> Attempt<T>) -> T {
+        enum Next<T> {
+            Answer(T, Option<oneshot::Receiver<()>>),
+            Wait(Option<Arc<Notify>>),
+            Never,
+        }
+        let deadline = Instant::now() + wait.min(Duration::from_millis(limits::POLL_WAIT));
+        let mut step = || {
+            let (mut core, at) = (self.core.lock(), Instant::now());
+            if core.ending {
+                return Next::Never;
+            }
+            match self.turn(&mut core, at, &mut attempt) {
+                (Attempt::Found(..), Taken { unfinished: true, .. }) if at < deadline + Duration::from_secs(1) => {
+                    Next::Wait(None)
+                }
+                (Attempt::Found(_, interests), _) if at < deadline => {
+                    let waiter = Arc::new(Notify::new());
+                    for interest in interests {
+                        core.waiters.0.entry(interest).or_default().push(Arc::downgrade(&waiter));
+                    }
+                    Next::Wait(Some(waiter))
+                }
+                (Attempt::Done(found) | Attempt::Found(found, _), taken) => {
+                    let sure = at < core.sure_until;
+                    let committed = (!sure || taken.awaits_commit).then(|| {
+                        let (sender, committed) = oneshot::channel();
+                        core.batches.after_commit(!sure, Box::new(|| sender.send(()).unwrap_or_default()));
+                        self.decided.notify_one();
+                        committed
+                    });
+                    Next::Answer(found, committed)
+                }
+            }
+        };
+        loop {
+            match step() {
+                Next::Answer(found, None) => return found,
+                Next::Answer(found, Some(committed)) => {
+                    or_never(committed).await;
+                    return found;
+                }
+                Next::Wait(Some(waiter)) => {
+                    tokio::time::timeout_at(deadline, waiter.notified()).await.unwrap_or_default()
+                }
+                Next::Wait(None) => tokio::task::yield_now().await,
+                Next::Never => std::future::pending().await,
+            }
+        }
+    }
+
+    /// Ends once a majority has confirmed that we still lead. A renewal waits for this, since its
+    /// holder acts on it for seconds, and clocks alone must not vouch for that.
+    pub async fn confirm(&self) {
+        let term = || self.broker.raft.as_leader().ok().map(|leader| leader.term());
+        while self.broker.raft.ensure_linearizable(openraft::ReadPolicy::ReadIndex).await.is_err()
+            || term() != Some(self.term)
+        {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    pub async fn watch(&self, seen: Option<Version>, wait: Duration) -> Version {
+        self.poll(wait, |turn| match turn.version() {
+            version if seen.is_some_and(|seen| seen.shape == version.shape) => {
+                Attempt::Found(version, vec![Interest::Shape])
+            }
+            version => Attempt::Done(version),
+        })
+        .await
+    }
+
+    /// Calls `listener` with a group's name whenever the stock consumer at `address` should rebalance it, until the
+    /// returned value is dropped.
+    pub fn listen(
+        &self,
+        address: SocketAddr,
+        listener: impl Fn(&str) + Send + Sync + 'static,
+    ) -> impl Send + Sync + 'static {
+        struct Stop(Arc<Mutex<FxHashMap<SocketAddr, Listener>>>, SocketAddr, Listener);
+        impl Drop for Stop {
+            fn drop(&mut self) {
+                let mut listeners = self.0.lock();
+                if listeners.get(&self.1).is_some_and(|listener| Arc::ptr_eq(listener, &self.2)) {
+                    listeners.remove(&self.1);
+                }
+            }
+        }
+        let listener: Listener = Arc::new(listener);
+        self.listeners.lock().insert(address, listener.clone());
+        Stop(self.listeners.clone(), address, listener)
+    }
+}
+
+/// An answer that a reign dropped never comes. The request is made again of the next one.
+pub async fn or_never<T>(answer: oneshot::Receiver<T>) -> T {
+    match answer.await {
+        Ok(answer) => answer,
+        Err(_) => std::future::pending().await,
+    }
+}
+
+impl Broker {
+    fn now(&self, at: Instant) -> Now {
+        Now { wall: unix_millis(), steady: (at - self.started_at).as_millis() as u64 }
+    }
+}

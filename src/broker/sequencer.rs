@@ -1,0 +1,127 @@
+//! Feeding a reign's decisions to Raft, in order, and releasing their answers as they commit.
+//!
+//! Each proposal names the entry that must come before it, so a decision is never appended without those that it
+//! rests on. That holds only while nothing else appends, so membership changes pass through here too.
+
+use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Duration};
+
+use futures_util::{StreamExt, stream::FuturesOrdered};
+use openraft::{ChangeMembers, impls::ProgressResponder, raft::WriteOption};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::{Instant, MissedTickBehavior},
+};
+
+use super::{
+    Interest, Reign,
+    raft::{LEADER_LEASE, LogId, NodeId, Records, Seat},
+};
+use crate::model::limits::KIB;
+
+const TICK: Duration = Duration::from_millis(50);
+/// Entries with Raft at one time.
+const IN_FLIGHT: usize = 8;
+/// An entry goes once it has this much for each one ahead of it. So the first never waits, and a commit that
+/// overlaps others is worth its cost.
+const OVERLAP_BYTES: usize = 16 * KIB;
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Work that needs the log to itself.
+pub(super) enum Job {
+    Change(ChangeMembers<NodeId, Seat>, oneshot::Sender<()>),
+    HandOver(NodeId),
+}
+
+impl Reign {
+    /// Returns when the reign must end, with the successor to hand over to or else the cause.
+    pub(super) async fn sequence(&self, mut last: LogId, mut jobs: mpsc::Receiver<Job>) -> Result<NodeId, String> {
+        let raft = &self.broker.raft;
+        let (mut in_flight, mut job) = (FuturesOrdered::new(), None);
+        loop {
+            let wanted = in_flight.len() < IN_FLIGHT && !matches!(job, Some(Job::Change(..)));
+            let payload = if wanted { self.core.lock().batches.propose(in_flight.len() * OVERLAP_BYTES) } else { None };
+            if let Some(payload) = payload {
+                let ((responder, applied), proposed_at) = (ProgressResponder::complete_only(), Instant::now());
+                let chained = WriteOption::expect_last_log_id(last).with_leader(last.leader_id);
+                raft.write(Records(payload)).with_option(chained).responder(responder).await.map_err(cause)?;
+                last.index += 1;
+                in_flight.push_back(async move { applied.await.map_err(cause)?.map(|_| proposed_at).map_err(cause) });
+                continue;
+            }
+            match job.take_if(|_| in_flight.is_empty()) {
+                Some(Job::HandOver(successor)) => return Ok(successor),
+                Some(Job::Change(change, done)) => {
+                    self.core.lock().sure_until = Instant::now();
+                    let changed = tokio::time::timeout(CHANGE_TIMEOUT, raft.change_membership(change, false)).await;
+                    let changed = changed.map_err(cause)?.map_err(cause)?.log_id;
+                    last = Some(changed).filter(|id| id.leader_id == last.leader_id).ok_or("the term has changed")?;
+                    done.send(()).unwrap_or_default();
+                    continue;
+                }
+                None => {}
+            }
+            tokio::select! {
+                biased;
+                Some(applied) = in_flight.next() => self.committed(applied?),
+                Some(next) = jobs.recv(), if job.is_none() => {
+                    self.core.lock().ending = matches!(next, Job::HandOver(_));
+                    job = Some(next);
+                }
+                () = self.decided.notified() => {}
+            }
+        }
+    }
+
+    fn committed(&self, proposed_at: Instant) {
+        let mut core = self.core.lock();
+        core.sure_until = core.sure_until.max(proposed_at + LEADER_LEASE);
+        let sequel = core.batches.committed();
+        for queue in sequel.queues {
+            core.waiters.wake(Interest::Queue(queue));
+            core.waiters.wake(Interest::Topic(queue.topic));
+        }
+        drop(core);
+        sequel.answers.into_iter().for_each(|answer| answer());
+    }
+
+    pub(super) async fn keep_time(&self) -> Infallible {
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut ticked_at = Instant::now();
+        for count in (0..20).cycle() {
+            ticks.tick().await;
+            let leader = self.broker.raft.as_leader().ok().filter(|leader| leader.term() == self.term);
+            let confirmed_at = match leader {
+                Some(_) if !self.broker.has_peers() => Some(Instant::now()),
+                leader => leader
+                    .and_then(|leader| leader.last_quorum_acked())
+                    .map(|at| Instant::now() - openraft::Instant::elapsed(&at)),
+            };
+            let room = self.census.lock().room().min(self.broker.room.load(Relaxed));
+            let sure = {
+                let mut core = self.core.lock();
+                core.sure_until =
+                    confirmed_at.map_or(core.sure_until, |at: Instant| core.sure_until.max(at + LEADER_LEASE));
+                core.leader.set_room(room);
+                if count == 0 {
+                    core.waiters.prune();
+                }
+                Instant::now() < core.sure_until
+            };
+            if sure {
+                let gap = std::mem::replace(&mut ticked_at, Instant::now()).elapsed();
+                self.tell(|turn| {
+                    if gap > LEADER_LEASE {
+                        turn.stand_still(gap.as_millis() as u64);
+                    }
+                    turn.tick();
+                });
+            }
+        }
+        unreachable!("the ticks never end")
+    }
+}
+
+fn cause(error: impl std::fmt::Display) -> String {
+    error.to_string()
+}

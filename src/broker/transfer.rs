@@ -1,0 +1,163 @@
+//! Copying the log to a replica that is too far behind for entries.
+//!
+//! Positions are the same on every replica, so it needs only the messages between the end of its own committed log and
+//! the leader's checkpoint. They stream in small pieces, and a broken copy resumes.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use openraft::raft::SnapshotResponse;
+use rustc_hash::FxHashMap;
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+use super::{
+    Broker,
+    batch::unreadable,
+    blocking,
+    machine::{Copy, Machine},
+    peer::{AskStatus, BeginCopy, CopyCheckpoint, CopyLog, FinishCopy, within},
+    raft::{Types, Vote},
+};
+use crate::{
+    model::{Position, Refusal, RefusalKind::Busy, Stamp, limits::MIB},
+    store::{Checkpoint, Incoming},
+    wire::{CallError, Connection},
+};
+
+const PIECE_BYTES: usize = MIB;
+const PIECES_IN_FLIGHT: usize = 4;
+const PIECE_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+pub struct Transfers {
+    sending: AtomicUsize,
+    /// Held by the one connection that may write to `incoming/`.
+    receiving: Arc<Mutex<()>>,
+}
+
+impl Transfers {
+    pub fn is_sending(&self) -> bool {
+        self.sending.load(Relaxed) > 0
+    }
+
+    pub async fn send(
+        &self,
+        machine: &Arc<Machine>,
+        connection: &Connection,
+        vote: Vote,
+        checkpoint: Arc<Checkpoint>,
+    ) -> Result<SnapshotResponse<Types>, CallError> {
+        self.sending.fetch_add(1, Relaxed);
+        scopeguard::defer!(self.sending.fetch_sub(1, Relaxed););
+        let goal = checkpoint.position;
+        let from = within(connection, &BeginCopy { goal }, PIECE_TIMEOUT).await?;
+        tracing::info!(log_bytes = goal.saturating_sub(from), "copying the log to a replica");
+        let floors: Arc<FxHashMap<_, _>> =
+            Arc::new(checkpoint.queues.iter().map(|extent| (extent.queue, extent.floor)).collect());
+        let pieces = stream::try_unfold(from, |next| {
+            let (machine, floors) = (machine.clone(), floors.clone());
+            blocking(move || {
+                let wanted = |stamp: &Stamp| floors.get(&stamp.queue).is_some_and(|floor| stamp.offset >= *floor);
+                let piece = (next < goal)
+                    .then(|| machine.store.extents(next..goal, PIECE_BYTES, &machine.published(), wanted))
+                    .transpose()
+                    .map_err(unreadable)?;
+                Ok::<_, CallError>(piece.map(|(extents, until)| (CopyLog { extents, until }, until)))
+            })
+        });
+        let sent = pieces.map_ok(|piece| within(connection, &piece, PIECE_TIMEOUT)).try_buffered(PIECES_IN_FLIGHT);
+        sent.boxed().try_collect::<()>().await?;
+        let encoded = Bytes::from(rmp_serde::to_vec_named(&*checkpoint).expect("a checkpoint is plain data"));
+        for at in (0..encoded.len()).step_by(PIECE_BYTES) {
+            within(connection, &CopyCheckpoint(encoded.slice(at..encoded.len().min(at + PIECE_BYTES))), PIECE_TIMEOUT)
+                .await?;
+        }
+        // Installing takes as long as the replica needs to index the copy, so only its silence is a failure.
+        let silent = async {
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                within(connection, &AskStatus {}, PIECE_TIMEOUT).await?;
+            }
+        };
+        tokio::select! {
+            installed = connection.request(&FinishCopy { vote }) => installed,
+            failed = silent => failed,
+        }
+    }
+}
+
+/// A copy that one connection is receiving.
+pub struct Receiving {
+    incoming: Incoming,
+    checkpoint: Vec<u8>,
+    alone: OwnedMutexGuard<()>,
+}
+
+fn not_begun() -> Refusal {
+    Refusal::invalid("no copy is under way")
+}
+
+impl Broker {
+    pub(super) async fn begin_copy(
+        &self,
+        request: BeginCopy,
+        slot: &mut Option<Receiving>,
+    ) -> Result<Position, Refusal> {
+        *slot = None;
+        let alone =
+            self.transfers.receiving.clone().try_lock_owned().map_err(|_| Busy.because("another copy is under way"))?;
+        let (store, start) = (self.store.clone(), self.machine.applied().position.min(request.goal));
+        let begin = move || {
+            store.receive(start, request.goal).map(|incoming| Receiving { incoming, checkpoint: Vec::new(), alone })
+        };
+        Ok(slot.insert(blocking(begin).await.map_err(unreadable)?).incoming.next())
+    }
+
+    pub(super) async fn copy_log(&self, piece: CopyLog, slot: &mut Option<Receiving>) -> Result<(), Refusal> {
+        let mut receiving = slot.take().ok_or_else(not_begun)?;
+        let put = move || receiving.incoming.put(&piece.extents, piece.until).map(|()| receiving);
+        let put = blocking(put).await.inspect_err(|error| {
+            if error.is_disk_full() {
+                tracing::error!(
+                    "no room to copy the leader's log beside this replica's own; grow its volume, or delete it"
+                );
+            }
+        });
+        *slot = Some(put.map_err(unreadable)?);
+        Ok(())
+    }
+
+    pub(super) fn copy_checkpoint(&self, piece: &CopyCheckpoint, slot: &mut Option<Receiving>) -> Result<(), Refusal> {
+        slot.as_mut().ok_or_else(not_begun)?.checkpoint.extend_from_slice(&piece.0);
+        Ok(())
+    }
+
+    pub(super) async fn finish_copy(
+        self: Arc<Self>,
+        request: FinishCopy,
+        receiving: Option<Receiving>,
+    ) -> Result<SnapshotResponse<Types>, Refusal> {
+        let Receiving { incoming, checkpoint, alone } = receiving.ok_or_else(not_begun)?;
+        let invalid = |error: &dyn std::fmt::Display| Refusal::invalid(error.to_string());
+        let checkpoint: Checkpoint = rmp_serde::from_slice(&checkpoint).map_err(|error| invalid(&error))?;
+        if incoming.next() != checkpoint.position {
+            return Err(Refusal::invalid("the copy does not reach its checkpoint"));
+        }
+        let snapshot = Copy { checkpoint: checkpoint.into(), incoming: Some(incoming) }
+            .into_snapshot()
+            .map_err(|error| invalid(&error))?;
+        // A task of its own keeps other copies out until the end, even if the connection goes.
+        let install = tokio::spawn(async move {
+            let _alone = alone;
+            self.raft.install_full_snapshot(request.vote, snapshot).await
+        });
+        install.await.map_err(|error| invalid(&error))?.map_err(|error| invalid(&error))
+    }
+}

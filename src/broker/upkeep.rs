@@ -1,0 +1,198 @@
+//! A replica's own chores: checkpoints, watching the disk, freeing space and mending damage.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use super::{
+    Broker, Error, Flush, blocking,
+    peer::{AskGoodCopies, PeerLink},
+    reclaim::Reclaimer,
+};
+use crate::{
+    model::limits::MIB,
+    store::{self, Damage, Space},
+};
+
+/// A checkpoint follows this many segments of log, or this time, which bounds the work of recovery.
+const CHECKPOINT_SEGMENTS: u64 = 4;
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
+/// With peers, this much log stays above the watermark, so that a short absence needs no copy.
+const TRAILING_SEGMENTS: u64 = 2;
+const TRAILING_ENTRIES: u64 = 500_000;
+
+/// Sends are refused when less than this is free. The rest is for progress, checkpoints and compaction.
+fn watermark(space: Space, segment_bytes: u64) -> u64 {
+    (space.total / 20).min(4096 * MIB as u64).max(6 * segment_bytes)
+}
+
+impl Broker {
+    pub(super) fn start_upkeep(self: &Arc<Self>) {
+        let mut marked_at = 0;
+        self.every(Duration::from_millis(200), move |broker| {
+            if broker.config.flush == Flush::Async {
+                broker.store.log.sync()?;
+            }
+            let end = broker.store.log.end();
+            if std::mem::replace(&mut marked_at, end) == end { broker.store.log.mark() } else { Ok(()) }
+        });
+        self.every(Duration::from_millis(50), |broker| {
+            let roomy = broker.measure_room()? > 2 * broker.store.log.segment_bytes();
+            if roomy {
+                broker.store.keep_reserve().and_then(|()| broker.store.log.prepare_spare())
+            } else {
+                broker.store.log.drop_spare()
+            }
+        });
+        let mut schedule = Checkpoints { at: Instant::now(), took: Duration::ZERO };
+        self.every(Duration::from_millis(100), move |broker| schedule.step(broker));
+        let mut reclaimer = Reclaimer::default();
+        self.every(Duration::from_secs(1), move |broker| {
+            reclaimer.step(&broker.machine, broker.room.load(Relaxed) == 0, &|| !broker.stopping.is_cancelled())
+        });
+        self.every(Duration::from_secs(10), |broker| {
+            broker.store.close_idle();
+            Ok(())
+        });
+        self.spawn(self.clone().move_watermark());
+        self.spawn(self.clone().mend());
+    }
+
+    /// Runs a blocking chore again and again. Only a failed sync is fatal.
+    fn every(self: &Arc<Self>, pause: Duration, mut chore: impl FnMut(&Self) -> store::Result<()> + Send + 'static) {
+        let broker = self.clone();
+        self.spawn(async move {
+            let mut last_failure = String::new();
+            loop {
+                tokio::time::sleep(pause).await;
+                // Tracked, so that a stop waits for a chore that has begun.
+                let (working, done) = (broker.clone(), broker.tasks.token());
+                let result;
+                (result, chore) = blocking(move || {
+                    let result = chore(&working);
+                    drop((working, done));
+                    (result, chore)
+                })
+                .await;
+                match result {
+                    Err(error @ store::Error::SyncFailed(_)) => return Err(error.into()),
+                    Err(error) if error.to_string() != last_failure => {
+                        tracing::warn!(%error, "upkeep must wait");
+                        last_failure = error.to_string();
+                    }
+                    _ => {}
+                }
+            }
+        });
+    }
+
+    pub(super) fn measure_room(&self) -> store::Result<u64> {
+        let (space, segment) = (self.store.space()?, self.store.log.segment_bytes());
+        let room = space.free.saturating_sub(watermark(space, segment));
+        // Once refused, sends resume only with some room to spare, so that they do not flap.
+        let was_full = self.room.load(Relaxed) == 0;
+        let room = if room < if was_full { segment } else { segment / 2 } { 0 } else { room };
+        if (room == 0) != was_full {
+            tracing::warn!(
+                free_bytes = space.free,
+                "{}",
+                if was_full { "the disk has room again" } else { "the disk is nearly full; refusing sends" }
+            );
+        }
+        self.room.store(room, Relaxed);
+        Ok(room)
+    }
+
+    /// Tells Raft of new checkpoints, and lets it forget the entries that no follower is likely to need.
+    async fn move_watermark(self: Arc<Self>) -> Result<(), Error> {
+        let (mut told, log) = (self.machine.published().last, &self.store.log);
+        loop {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            let alone = self.raft.voter_ids().chain(self.raft.learner_ids()).eq([self.identity().id]);
+            self.alone.store(alone, Relaxed);
+            let Some(last) = self.machine.published().last else { continue };
+            let stopped = |fatal: openraft::errors::Fatal<_>| Error::Raft(fatal.to_string());
+            if told.replace(last) != Some(last) {
+                self.raft.trigger().snapshot().await.map_err(stopped)?;
+            }
+
+            let kept_from = log.index_before_end(TRAILING_SEGMENTS * log.segment_bytes(), TRAILING_ENTRIES);
+            let through =
+                if alone { Some(last.index) } else { kept_from.checked_sub(1).map(|index| index.min(last.index)) };
+            if let Some(through) = through
+                .filter(|through| Some(*through) > log.bounds().0.map(|id| id.index) && !self.transfers.is_sending())
+            {
+                self.raft.trigger().purge_log(through).await.map_err(stopped)?;
+            }
+        }
+    }
+
+    async fn mend(self: Arc<Self>) -> Result<(), Error> {
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            for damage in self.store.take_damage() {
+                let store = self.store.clone();
+                let mended = match damage.clone() {
+                    Damage::Index(queue, offset) => {
+                        blocking(move || {
+                            store
+                                .rebuild_index(&[(queue, offset..store.index.end(queue))])
+                                .map(|()| store.index.get(queue, offset).is_some())
+                        })
+                        .await
+                    }
+                    Damage::Log(range) => {
+                        let copies = self.good_copies(range).await;
+                        blocking(move || store.heal(&copies).map(|()| !copies.is_empty())).await
+                    }
+                };
+                match mended {
+                    Ok(true) => tracing::warn!(?damage, "mended damaged data"),
+                    Err(error @ store::Error::SyncFailed(_)) => return Err(error.into()),
+                    failed => {
+                        tracing::error!(
+                            ?damage,
+                            ?failed,
+                            "stored data is damaged, and no good copy was found; run `orderly store verify`"
+                        );
+                        tokio::time::sleep(Duration::from_secs(1)).await;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn good_copies(&self, range: std::ops::Range<u64>) -> Vec<store::Extent> {
+        let (mut copies, Some(peers)) = (Vec::new(), &self.config.peers) else { return Vec::new() };
+
+        for ordinal in (0..self.applied(|state| state.replicas)).filter(|ordinal| *ordinal != peers.ordinal) {
+            let mut link = PeerLink::new(peers.clone(), self.node.clone(), ordinal, None);
+            copies
+                .extend(link.request(&AskGoodCopies(range.clone()), Duration::from_secs(5)).await.unwrap_or_default());
+        }
+        copies
+    }
+}
+
+struct Checkpoints {
+    at: Instant,
+    took: Duration,
+}
+
+impl Checkpoints {
+    fn step(&mut self, broker: &Broker) -> store::Result<()> {
+        let behind = broker.machine.applied().position - broker.machine.published().position;
+        let segments = behind / broker.store.log.segment_bytes();
+        // With thousands of queues a checkpoint is slow, and then it must not take up most of the time.
+        let rested = self.at.elapsed() > self.took * 8;
+        let due = segments >= CHECKPOINT_SEGMENTS || (behind > 0 && self.at.elapsed() > CHECKPOINT_INTERVAL);
+        if (due && rested) || segments >= 4 * CHECKPOINT_SEGMENTS {
+            let began = Instant::now();
+            let done = broker.machine.checkpoint();
+            (self.at, self.took) = (Instant::now(), began.elapsed());
+            return done;
+        }
+        if broker.store.index.is_heavy() { broker.store.index.write_out() } else { Ok(()) }
+    }
+}
