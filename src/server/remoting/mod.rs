@@ -1,0 +1,282 @@
+//! One client's connection to the Remoting port.
+//!
+//! Each request stays on the books until it is answered. It goes to the leader: a [`Session`] if that
+//! is this replica, or else a [`Relay`]. When the leader changes, whatever is unanswered goes to the
+//! next one, in its first order. So clients sit out an election, and never need a new route.
+
+mod farewell;
+mod load;
+mod native;
+mod pending;
+mod relay;
+mod session;
+mod stock;
+
+use std::{io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+
+pub use load::Load;
+use tokio::{
+    io::AsyncRead,
+    time::{Instant, sleep, timeout},
+};
+
+use self::{pending::Pending, relay::Relay, session::Session};
+use super::{
+    Context,
+    access::{Principal, Rights},
+    listen::IDLE_TIMEOUT,
+};
+use crate::{
+    broker::Role,
+    model::{
+        Refusal,
+        RefusalKind::{Busy, Unauthenticated},
+        limits::{KIB, MIB},
+    },
+    wire::{
+        Frame, FrameReader, Outbox, Request, Stream,
+        native::{Greeting, Hello},
+    },
+};
+
+/// Requests are held through an election, but a connection is closed once it has had no leader for this long.
+const HOLD_LIMIT: Duration = Duration::from_secs(15);
+/// No more is read from a client that has this much waiting for it to read.
+const BACKLOG_BYTES: usize = 2 * MIB;
+/// After this much of a burst, others get a turn. What was taken can then be synced while the rest is being taken.
+const SLICE_BYTES: usize = 32 * KIB;
+const RELAY_PAUSE: Duration = Duration::from_millis(25);
+
+#[derive(Clone)]
+pub struct Caller {
+    pub address: SocketAddr,
+    /// The address at which the client reached its replica.
+    pub dialled: SocketAddr,
+    pub principal: Principal,
+    pub way: Way,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Direct,
+    /// Through another replica, so it is not relayed again.
+    Relayed,
+    /// From within this process.
+    Inside,
+    /// In plain text, where TLS is required.
+    Barred,
+}
+
+enum Upstream {
+    /// Since when there has been none.
+    None(Instant),
+    Here(Session),
+    Relay(Relay),
+}
+
+struct Front<'a> {
+    context: &'a Arc<Context>,
+    caller: Caller,
+    pending: Arc<Pending>,
+    role: Role,
+    upstream: Upstream,
+    /// Whether any request has needed the leader. Until then no relay is opened.
+    used: bool,
+    /// Whether the client moves to another replica when told to.
+    movable: bool,
+}
+
+pub async fn serve_stream(context: Arc<Context>, caller: Caller, stream: impl Stream) -> io::Result<()> {
+    let ((reader, writer), outbox) = (tokio::io::split(stream), Outbox::default());
+    outbox.run_beside(writer, pin!(serve(&context, caller, FrameReader::new(reader), &outbox))).await
+}
+
+pub async fn serve(
+    context: &Arc<Context>,
+    caller: Caller,
+    mut reader: FrameReader<impl AsyncRead + Unpin>,
+    outbox: &Outbox,
+) -> io::Result<()> {
+    let mut roles = context.broker.role();
+    let (pending, role) = (Pending::new(outbox.clone()), roles.borrow_and_update().clone());
+    let mut front =
+        Front { context, caller, pending, role, upstream: Upstream::None(Instant::now()), used: false, movable: false };
+    let (mut intake, mut draining) = (context.load.intake(), pin!(context.draining.cancelled()));
+    let (mut held, mut heard_at) = (None, Instant::now());
+    let mut patrol = tokio::time::interval_at(Instant::now() + HOLD_LIMIT / 3, HOLD_LIMIT / 3);
+    loop {
+        let mut slice = 0;
+        while let Some(frame) =
+            held.take().map_or_else(|| reader.buffered().map_err(io::Error::other), |frame| Ok(Some(frame)))?
+        {
+            let room = pending::is_bulk(&frame).then(|| intake.room_for(&frame));
+            if front.pending.is_full() || matches!(room, Some(None)) {
+                held = Some(frame);
+                break;
+            }
+            slice += frame.size();
+            front.admit(frame, room.flatten());
+            if slice >= SLICE_BYTES {
+                slice = 0;
+                tokio::task::yield_now().await;
+            }
+        }
+        intake.end_turn();
+        if let Upstream::Here(session) = &mut front.upstream {
+            session.caught_up();
+        }
+        let pending = front.pending.clone();
+        let input = async {
+            outbox.drained_to(BACKLOG_BYTES).await;
+            pending.room_for_requests().await;
+            match &held {
+                Some(frame) if pending::is_bulk(frame) => intake.wait_for_turn(frame, reader.held()).await,
+                Some(_) => Ok(true),
+                None => intake.fill(&mut reader).await,
+            }
+        };
+        tokio::select! {
+            biased;
+            () = &mut draining => break,
+            Ok(()) = roles.changed() => {
+                front.role = roles.borrow_and_update().clone();
+                front.reconnect()?;
+            }
+            more = input => {
+                heard_at = Instant::now();
+                if !more? {
+                    break;
+                }
+            }
+            () = front.upstream.failed() => {
+                sleep(RELAY_PAUSE).await;
+                front.reconnect()?;
+            }
+            _ = patrol.tick() => {
+                let stranded = matches!(front.upstream, Upstream::None(since) if since.elapsed() > HOLD_LIMIT) && front.pending.count() > 0;
+                if stranded || heard_at.elapsed() > IDLE_TIMEOUT {
+                    return Err(io::ErrorKind::TimedOut.into());
+                }
+            }
+        }
+    }
+    // One-way sends and commits must not be lost with a connection that closes right after them. A client that has
+    // closed waits for no answer, and may be on its next connection already.
+    let _ = timeout(Duration::from_secs(2), front.pending.finished(context.draining.is_cancelled())).await;
+    if !context.draining.is_cancelled() || front.caller.way == Way::Relayed {
+        return Ok(());
+    }
+    // The leader must see this connection end before the next begins, or it takes the client for a second one.
+    front.upstream = Upstream::None(Instant::now());
+    if front.movable && context.broker.has_peers() {
+        Box::pin(farewell::send_away(&front.pending, held, reader)).await;
+    } else {
+        // The Go client does not notice a closed connection until its pulls time out.
+        front.pending.unanswered().into_iter().filter(|(frame, _)| stock::is_pull(frame)).for_each(
+            |(frame, responder)| {
+                responder.refuse(frame.code, &Busy.because("the broker is stopping"));
+            },
+        );
+    }
+    Ok(())
+}
+
+impl Upstream {
+    async fn failed(&mut self) {
+        match self {
+            Self::Relay(relay) => relay.failed().await,
+            Self::None(_) | Self::Here(_) => std::future::pending().await,
+        }
+    }
+}
+
+impl Front<'_> {
+    fn rights(&self, frame: &Frame) -> Result<Rights, Refusal> {
+        if self.caller.way == Way::Barred {
+            return Err(Unauthenticated.because("this broker requires TLS; turn it on in the client"));
+        }
+        self.context.access.authenticate(&self.caller.principal, frame)
+    }
+
+    fn admit(&mut self, frame: Frame, room: Option<load::Room>) {
+        if frame.is_reply() {
+            return;
+        }
+        self.movable = farewell::is_understood(&frame);
+        let (responder, fits) = self.pending.enter(&frame, room);
+        match fits.and_then(|()| self.rights(&frame)) {
+            Err(refusal) => responder.refuse(frame.code, &refusal),
+            Ok(rights) if frame.code == Hello::CODE => {
+                if let (Principal::Unknown, Some(signer), false) = (&self.caller.principal, rights.signer(), self.used)
+                {
+                    self.caller.principal = Principal::Signed(signer);
+                }
+                responder.reply::<Hello>(&Ok(self.greeting()));
+            }
+            Ok(_) if !self.used => {
+                self.used = true;
+                // Sends this request along with any others.
+                if self.reconnect().is_err() {
+                    self.pending.outbox.close();
+                }
+            }
+            Ok(rights) => self.forward(frame, &rights, responder),
+        }
+    }
+
+    fn forward(&mut self, frame: Frame, rights: &Rights, responder: pending::Responder) {
+        match &mut self.upstream {
+            Upstream::Here(session) => session.handle(&frame, rights, responder),
+            Upstream::Relay(relay) => relay.forward(frame, &responder),
+            // A route is the same whoever leads, so one that is known need not wait.
+            Upstream::None(_) => stock::route_without_leader(self.context, &self.caller, &frame, responder),
+        }
+    }
+
+    fn greeting(&self) -> Greeting {
+        let (identity, peers) = (self.context.broker.identity(), self.context.broker.config().peers.as_ref());
+        let leader_elsewhere = match self.role {
+            Role::Following(leader) if self.caller.way == Way::Direct => {
+                peers.map(|peers| peers.address(leader, self.context.remoting_address.port()))
+            }
+            _ => None,
+        };
+        let leaderless = matches!(self.role, Role::Unknown);
+        Greeting { shard: identity.shard, founding: identity.founding, leader_elsewhere, leaderless }
+    }
+
+    /// Turns to the present leader, and asks it for all that is unanswered.
+    fn reconnect(&mut self) -> io::Result<()> {
+        if !self.used {
+            return Ok(());
+        }
+        self.upstream = match &self.role {
+            Role::Leading(reign) => Upstream::Here(Session::new(
+                self.context.clone(),
+                reign.clone(),
+                self.caller.clone(),
+                self.pending.outbox.clone(),
+            )),
+            Role::Following(_) if self.caller.way == Way::Relayed => {
+                return Err(io::Error::other("this replica does not lead"));
+            }
+            Role::Following(leader) => {
+                Upstream::Relay(Relay::open(self.context, *leader, &self.caller, self.pending.clone()))
+            }
+            Role::Unknown => Upstream::None(Instant::now()),
+        };
+        for (frame, responder) in self.pending.unanswered() {
+            match self.rights(&frame) {
+                Ok(rights) => self.forward(frame, &rights, responder),
+                Err(refusal) => responder.refuse(frame.code, &refusal),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Front<'_> {
+    fn drop(&mut self) {
+        self.pending.clear();
+    }
+}

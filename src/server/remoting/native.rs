@@ -1,0 +1,166 @@
+//! Requests of our own: each is checked against the user's rights and passed to the rules as it is.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    BACKLOG_BYTES,
+    pending::{Responder, buffer_for},
+    session::Session,
+};
+use crate::{
+    broker::Reign,
+    model::{Refusal, RefusalKind::Unsupported},
+    server::access::Rights,
+    shard::Turn,
+    wire::{Frame, Request, admin::*, native::*},
+};
+
+type Answer<R> = Result<<R as Request>::Reply, Refusal>;
+
+enum Asks {
+    Resident(Receive, Rights),
+    Visitor(Take),
+}
+
+struct Call<'a> {
+    session: &'a Session,
+    frame: &'a Frame,
+    responder: Responder,
+}
+
+impl Call<'_> {
+    fn allowed<R: Request>(&self, allow: impl FnOnce(&R) -> Result<(), Refusal>) -> Result<R, Refusal> {
+        R::decode(self.frame).and_then(|request| allow(&request).map(|()| request))
+    }
+
+    /// One turn, answered when it is committed.
+    fn turn<R: Request>(
+        self,
+        allow: impl FnOnce(&R) -> Result<(), Refusal>,
+        decide: impl FnOnce(&mut Turn<'_>, R) -> Answer<R>,
+    ) {
+        match self.allowed(allow) {
+            Ok(request) => {
+                self.session.reign.decide(|turn| decide(turn, request), |answer| self.responder.reply::<R>(&answer))
+            }
+            Err(refusal) => self.responder.reply::<R>(&Err(refusal)),
+        }
+    }
+
+    /// Work that may take its time. Whatever `serve` does before it returns happens in order of arrival.
+    fn task<R: Request, F>(self, allow: impl FnOnce(&R) -> Result<(), Refusal>, serve: impl FnOnce(Arc<Reign>, R) -> F)
+    where
+        F: Future<Output = Answer<R>> + std::marker::Send + 'static,
+    {
+        let (serving, responder) =
+            (self.allowed(allow).map(|request| serve(self.session.reign.clone(), request)), self.responder);
+        self.session.spawn(async move {
+            responder.connection().outbox.drained_to(BACKLOG_BYTES).await;
+            let answer = async { serving?.await }.await;
+            responder.reply::<R>(&answer);
+        });
+    }
+
+    /// A long poll for messages.
+    fn delivery<R: Request<Reply = Received>>(
+        self,
+        allow: impl FnOnce(&R) -> Result<(), Refusal>,
+        asks: impl FnOnce(R) -> Asks,
+    ) {
+        let (asks, responder) = (self.allowed(allow).map(asks), self.responder);
+        let (reign, address, to) = (self.session.reign.clone(), self.session.caller.address, self.frame.reply_to());
+        let encode = move |received: Received| {
+            let deliveries = received.batches.iter().flat_map(|batch| &batch.deliveries);
+            let mut out = buffer_for(deliveries.map(|delivery| &delivery.stored));
+            R::encode_reply(to, &Ok(received), &mut out);
+            out
+        };
+        self.session.spawn(async move {
+            let handed = match asks {
+                Ok(Asks::Resident(receive, rights)) => {
+                    reign.receive(&receive, |topic| rights.consume(&receive.group, topic)).await
+                }
+                Ok(Asks::Visitor(take)) => reign.take(&take, address).await,
+                Err(refusal) => Err(refusal),
+            };
+            responder.with_messages(R::CODE, async { reign.read_handed(handed?, encode).await }).await;
+        });
+    }
+
+    /// One turn that starts or renews a lease, answered once a majority has also confirmed that we still lead.
+    fn lease<R: Request>(
+        self,
+        allow: impl FnOnce(&R) -> Result<(), Refusal>,
+        decide: impl FnOnce(&mut Turn<'_>, R) -> Answer<R> + 'static,
+    ) {
+        self.task(allow, |reign, request| {
+            let decided = reign.ask(|turn| decide(turn, request));
+            async move { tokio::join!(decided, reign.confirm()).0 }
+        });
+    }
+}
+
+pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Responder) {
+    let (call, address) = (Call { session, frame, responder }, session.caller.address);
+    match frame.code {
+        Send::CODE => call.turn(|send: &Send| rights.send(&send.topic), |turn, send| turn.send_request(&send)),
+        Receive::CODE => call.delivery(
+            |receive: &Receive| rights.group(&receive.group),
+            |receive| Asks::Resident(receive, rights.clone()),
+        ),
+        Settle::CODE => call.turn(|settle: &Settle| rights.group(&settle.group), |turn, settle| turn.settle(settle)),
+        Take::CODE => call.delivery(|take: &Take| rights.consume(&take.group, &take.subscription.topic), Asks::Visitor),
+        Extend::CODE => call.lease(|extend: &Extend| rights.group(&extend.group), |turn, extend| turn.extend(&extend)),
+        Join::CODE => call.lease(
+            |join: &Join| {
+                join.subscriptions
+                    .iter()
+                    .try_for_each(|wanted| rights.consume(&join.group, &wanted.topic))
+                    .and(rights.group(&join.group))
+            },
+            move |turn, join| turn.join(join, address),
+        ),
+        Renew::CODE => call.lease(|renew: &Renew| rights.group(&renew.group), |turn, renew| turn.renew(&renew)),
+        Leave::CODE => call.turn(|leave: &Leave| rights.group(&leave.group), |turn, leave| turn.leave(&leave)),
+        FindGroup::CODE => {
+            call.turn(|find: &FindGroup| rights.group(&find.group), |turn, find| turn.state().group_config(&find.group))
+        }
+        FindTopic::CODE => call.turn(|_: &FindTopic| Ok(()), |turn, find| turn.state().route(&find.topic)),
+        ListShards::CODE => call.turn(|_: &ListShards| Ok(()), |turn, _| Ok(turn.state().shards())),
+        code => match rights.admin() {
+            Ok(()) => administer(call),
+            Err(refusal) => call.responder.refuse(code, &refusal),
+        },
+    }
+}
+
+fn administer(call: Call<'_>) {
+    fn any<R>(_: &R) -> Result<(), Refusal> {
+        Ok(())
+    }
+    match call.frame.code {
+        SetShards::CODE => call.turn(any::<SetShards>, |turn, request| turn.set_shards(request.shards)),
+        DeclareTopic::CODE => call.turn(any::<DeclareTopic>, |turn, request| turn.declare_topic(request)),
+        DeleteTopic::CODE => call.turn(any::<DeleteTopic>, |turn, request| turn.delete_topic(request)),
+        DeclareGroup::CODE => call.turn(any::<DeclareGroup>, |turn, request| turn.declare_group(request)),
+        DeleteGroup::CODE => call.turn(any::<DeleteGroup>, |turn, request| turn.delete_group(request)),
+        Assign::CODE => call.turn(any::<Assign>, |turn, request| turn.assign(request)),
+        Reset::CODE => call.turn(any::<Reset>, |turn, request| turn.reset(request)),
+        Skip::CODE => call.turn(any::<Skip>, |turn, request| turn.skip(&request)),
+        ListDeadLetters::CODE => call.turn(any::<ListDeadLetters>, |turn, request| turn.list_dead_letters(&request)),
+        ResolveDeadLetters::CODE => {
+            call.turn(any::<ResolveDeadLetters>, |turn, request| turn.resolve_dead_letters(&request))
+        }
+        Watch::CODE => call.task(any::<Watch>, |reign, request| async move {
+            Ok(reign.watch(request.seen, Duration::from_millis(request.wait)).await)
+        }),
+        Describe::CODE => {
+            call.task(any::<Describe>, |reign, request| async move { Ok(reign.describe(&request).await) })
+        }
+        Query::CODE => call.task(any::<Query>, |reign, request| async move { reign.query(request).await }),
+        Resize::CODE => call.task(any::<Resize>, |reign, request| async move { reign.resize(request.replicas).await }),
+        code => call
+            .responder
+            .refuse(code, &Unsupported.because(format!("this broker does not know request {code}; upgrade it"))),
+    }
+}

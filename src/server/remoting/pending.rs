@@ -1,0 +1,205 @@
+//! The requests of one connection that are not answered yet.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::sync::{Notify, Semaphore};
+
+use super::{
+    BACKLOG_BYTES,
+    load::{Room, SMALL_FRAME},
+    stock,
+};
+use crate::{
+    model::{
+        Refusal,
+        RefusalKind::Busy,
+        Stored,
+        limits::{self, MIB},
+    },
+    wire::{
+        Frame, Outbox, ReplyTo, Request,
+        admin::Watch,
+        native::{Hello, Receive, Send, Take},
+        stock::code,
+    },
+};
+
+/// One connection's share of unanswered requests. Polls wait for long, so they have a share of their own.
+const REQUEST_BYTES: usize = 4 * MIB;
+const POLL_BYTES: usize = 16 * MIB;
+/// Answers with messages that are read at one time for one connection.
+const READS: usize = 4;
+
+fn is_send(frame: &Frame) -> bool {
+    matches!(frame.code, code::SEND | code::SEND_SHORT | code::SEND_BATCH | Send::CODE)
+}
+
+fn is_poll(frame: &Frame) -> bool {
+    stock::is_pull(frame) || matches!(frame.code, Receive::CODE | Take::CODE | Watch::CODE)
+}
+
+/// Whether a request must wait while the broker as a whole is overloaded.
+pub fn is_bulk(frame: &Frame) -> bool {
+    is_send(frame) || frame.size() > SMALL_FRAME
+}
+
+/// A buffer that an answer with these messages is unlikely to outgrow.
+pub fn buffer_for<'a>(messages: impl IntoIterator<Item = &'a Stored>) -> Vec<u8> {
+    Vec::with_capacity(messages.into_iter().map(|stored| stored.message.size() + 96).sum::<usize>() + 256)
+}
+
+pub struct Pending {
+    pub outbox: Outbox,
+    books: Mutex<Books>,
+    has_room: Notify,
+    reads: Semaphore,
+}
+
+#[derive(Default)]
+struct Books {
+    /// Requests are numbered as they arrive, since a client's own numbers may repeat.
+    last: u64,
+    requests: FxHashMap<u64, (Frame, Option<Room>)>,
+    request_bytes: usize,
+    poll_bytes: usize,
+}
+
+/// The right to answer one request. A request may be put to two leaders in turn, and the first answer counts.
+pub struct Responder {
+    pending: Arc<Pending>,
+    pub number: u64,
+}
+
+impl Pending {
+    pub fn new(outbox: Outbox) -> Arc<Self> {
+        Arc::new(Self { outbox, books: Mutex::default(), has_room: Notify::new(), reads: Semaphore::new(READS) })
+    }
+
+    /// Also says whether the request is a poll too many, which the caller refuses.
+    pub fn enter(self: &Arc<Self>, frame: &Frame, room: Option<Room>) -> (Responder, Result<(), Refusal>) {
+        let books = &mut *self.books.lock();
+        books.last += 1;
+        let responder = Responder { pending: self.clone(), number: books.last };
+        if !is_poll(frame) {
+            books.request_bytes += frame.size();
+            books.requests.insert(books.last, (frame.clone(), room));
+            return (responder, Ok(()));
+        }
+        books.poll_bytes += frame.size();
+        books.requests.insert(books.last, (frame.detached(), None));
+        let fits = books.poll_bytes <= POLL_BYTES && books.requests.len() <= limits::POLLS_PER_CONNECTION;
+        (responder, if fits { Ok(()) } else { Err(Busy.because("too many requests are waiting on this connection")) })
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.books.lock().request_bytes >= REQUEST_BYTES
+    }
+
+    pub async fn room_for_requests(&self) {
+        while self.is_full() {
+            self.has_room.notified().await;
+        }
+    }
+
+    fn remove(&self, number: u64) -> Option<Frame> {
+        let books = &mut *self.books.lock();
+        let (frame, _) = books.requests.remove(&number)?;
+        if is_poll(&frame) {
+            books.poll_bytes -= frame.size();
+        } else {
+            if books.request_bytes >= REQUEST_BYTES {
+                self.has_room.notify_one();
+            }
+            books.request_bytes -= frame.size();
+        }
+        Some(frame)
+    }
+
+    pub fn count(&self) -> usize {
+        self.books.lock().requests.len()
+    }
+
+    /// In order of arrival.
+    pub fn unanswered(self: &Arc<Self>) -> Vec<(Frame, Responder)> {
+        let entry =
+            |(&number, (frame, _)): (&u64, &(Frame, _))| (frame.clone(), Responder { pending: self.clone(), number });
+        let mut unanswered: Vec<_> = self.books.lock().requests.iter().map(entry).collect();
+        unanswered.sort_unstable_by_key(|(_, responder)| responder.number);
+        unanswered
+    }
+
+    /// The responder for the latest request whose number ends in these 32 bits.
+    pub fn responder(self: &Arc<Self>, low_bits: i32) -> Responder {
+        let last = self.books.lock().last;
+        Responder {
+            pending: self.clone(),
+            number: last.wrapping_sub((last as u32).wrapping_sub(low_bits as u32).into()),
+        }
+    }
+
+    /// Waits for the one-way requests, and with `answers_too` for all but polls.
+    pub async fn finished(&self, answers_too: bool) {
+        let awaited = |(frame, _): &(Frame, _)| frame.reply_to().one_way || (answers_too && !is_poll(frame));
+        while self.books.lock().requests.values().any(awaited) {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    }
+
+    pub fn clear(&self) {
+        *self.books.lock() = Books::default();
+    }
+}
+
+impl Responder {
+    pub fn connection(&self) -> Arc<Pending> {
+        self.pending.clone()
+    }
+
+    /// Takes the request off the books. `None` if it is one-way or has had its answer.
+    fn close(&self) -> Option<ReplyTo> {
+        self.pending.remove(self.number).map(|request| request.reply_to()).filter(|to| !to.one_way)
+    }
+
+    /// Lets `encode` append the answer, if one is wanted.
+    pub fn write(self, encode: impl FnOnce(ReplyTo, &mut Vec<u8>)) {
+        if let Some(to) = self.close() {
+            self.pending.outbox.write(|out| encode(to, out));
+        }
+    }
+
+    /// Answers with the frame that `read` makes, which begins only once the client has taken enough of earlier ones.
+    pub async fn with_messages(self, request_code: i16, read: impl Future<Output = Result<Vec<u8>, Refusal>>) {
+        let pending = self.connection();
+        let _reading = pending.reads.acquire().await;
+        pending.outbox.drained_to(BACKLOG_BYTES).await;
+        match read.await {
+            Ok(frame) if self.close().is_some() => pending.outbox.append(frame),
+            Ok(_) => {}
+            Err(refusal) => self.refuse(request_code, &refusal),
+        }
+    }
+
+    pub fn reply<R: Request>(self, reply: &Result<R::Reply, Refusal>) {
+        self.write(|to, out| R::encode_reply(to, reply, out));
+    }
+
+    /// Refuses a request of any kind, in the form that its sender understands.
+    pub fn refuse(self, request_code: i16, refusal: &Refusal) {
+        if request_code >= Hello::CODE {
+            self.reply::<Hello>(&Err(refusal.clone()));
+        } else if self
+            .pending
+            .books
+            .lock()
+            .requests
+            .get(&self.number)
+            .is_some_and(|(frame, _)| stock::cannot_be_refused(frame))
+        {
+            self.write(|_, _| {});
+        } else {
+            self.write(|to, out| stock::refusal(to, request_code, refusal).encode(out));
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! A connection's dealings with one reign of the leader.
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use super::{Caller, native, pending::Responder, stock};
+use crate::{
+    broker::Reign,
+    server::{Context, access::Rights},
+    wire::{Frame, Outbox, Request, native::Hello},
+};
+
+pub struct Session {
+    pub context: Arc<Context>,
+    pub reign: Arc<Reign>,
+    pub caller: Caller,
+    pub outbox: Outbox,
+    pub stock: stock::Conversation,
+    ended: CancellationToken,
+}
+
+impl Session {
+    pub fn new(context: Arc<Context>, reign: Arc<Reign>, caller: Caller, outbox: Outbox) -> Self {
+        Self { context, reign, caller, outbox, stock: stock::Conversation::default(), ended: CancellationToken::new() }
+    }
+
+    /// Whatever must happen in order of arrival has happened when this returns. The answer may come later.
+    pub fn handle(&mut self, frame: &Frame, rights: &Rights, responder: Responder) {
+        if frame.code >= Hello::CODE {
+            native::handle(self, frame, rights, responder)
+        } else {
+            stock::handle(self, frame, rights, responder)
+        }
+    }
+
+    /// All that the client had sent has been handled.
+    pub fn caught_up(&mut self) {
+        self.stock.refused_queues.clear();
+    }
+
+    /// Runs `task` for as long as this session lasts.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.ended.clone().run_until_cancelled_owned(task));
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.ended.cancel();
+        for group in &self.stock.groups {
+            self.reign.tell(|turn| turn.stock_disconnected(group, self.caller.address));
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Long-polling pulls.
+
+use std::time::Duration;
+
+use super::{Call, Result, only_tags, queue};
+use crate::{
+    fields,
+    model::{QueueNumber, Stored, TagFilter, limits::KIB},
+    server::remoting::pending::buffer_for,
+    shard::{Pull, Pulled},
+    wire::stock::{encode_record, status},
+};
+
+/// Bits of a pull's `sysFlag`.
+const COMMITS: u32 = 1;
+const MAY_WAIT: u32 = 2;
+const HAS_FILTER: u32 = 4;
+const CLASS_FILTER: u32 = 8;
+const DEFAULT_REPLY_BYTES: u64 = 1024 * KIB as u64;
+
+pub(super) fn pull(call: &mut Call<'_>) -> Result<()> {
+    let fields = &call.frame.fields;
+    let (group, topic) = (fields.text("consumerGroup")?, fields.text("topic")?);
+    call.rights.consume(group, topic)?;
+    let (number, flags): (QueueNumber, u32) = (fields.number("queueId")?, fields.number("sysFlag")?);
+    if flags & CLASS_FILTER != 0 || fields.get("expressionType").is_some_and(|kind| !matches!(kind, "" | "TAG")) {
+        return Err(only_tags());
+    }
+    let filter = fields.get("subscription").filter(|_| flags & HAS_FILTER != 0).map(TagFilter::parse).transpose()?;
+    let wait = Duration::from_millis(if flags & MAY_WAIT == 0 { 0 } else { fields.number("suspendTimeoutMillis")? });
+    let max_bytes =
+        fields.number("maxMsgBytes").ok().filter(|bytes| *bytes > 0).unwrap_or(u64::MAX).min(DEFAULT_REPLY_BYTES);
+    // Java 4 pulls from -1, for good, if its request for the progress fails. From 0 a holder gets what is unsettled.
+    let offset = fields.number::<i64>("queueOffset")?.max(0) as u64;
+    let max_messages = fields.number("maxMsgNums")?;
+    let (reign, address, host) = (call.session.reign.clone(), call.session.caller.address, call.store_host());
+    let from = reign.broker().applied(|state| queue(state, topic, number))?;
+    call.speaks_for(group);
+    if let Some(commit) = fields.number("commitOffset").ok().filter(|_| flags & COMMITS != 0) {
+        // If the commit is refused, so is the pull, which says why.
+        reign.tell(|turn| drop(turn.stock_commit(group, &from, commit, address)));
+    }
+    let pull = Pull { group: group.into(), from, offset, max_messages, max_bytes, filter };
+    let (responder, code, to, topic) =
+        (call.responder(), call.frame.code, call.frame.reply_to(), pull.from.topic.clone());
+    let encode = move |pulled: &Pulled, messages: &[Stored]| {
+        let status = match () {
+            () if pulled.moved => status::PULL_MOVED,
+            () if !messages.is_empty() => status::SUCCESS,
+            () if pulled.next > offset => status::PULL_NOTHING_MATCHED,
+            () => status::PULL_NOTHING_NEW,
+        };
+        let fields = fields![
+            "nextBeginOffset" => pulled.next, "minOffset" => pulled.bounds.start, "maxOffset" => pulled.bounds.end,
+            "suggestWhichBrokerId" => 0,
+        ];
+        let mut out = buffer_for(messages);
+        to.frame(status, fields, bytes::Bytes::new()).encode_with(&mut out, |out| {
+            messages.iter().for_each(|stored| encode_record(out, &topic, number, host, stored));
+        });
+        out
+    };
+    call.session.spawn(async move {
+        let pulled = reign.pull(&pull, address, wait).await;
+        responder.with_messages(code, async { reign.read_pulled(pulled?, encode).await }).await;
+    });
+    Ok(())
+}

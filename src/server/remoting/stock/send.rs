@@ -1,0 +1,144 @@
+//! Sends, and the two ways in which consumers hand a failed message back.
+
+use std::fmt::Display;
+
+use super::{Call, Reply, Result, respond};
+use crate::{
+    fields,
+    model::{Message, MessageId, Properties, QueueNumber, Refusal, RefusalKind::Busy, names, properties},
+    server::remoting::Way,
+    shard::Turn,
+    wire::{
+        Frame,
+        stock::{decode_batch, offset_id},
+    },
+};
+
+/// RocketMQ's own limit for concurrent consumers that set none.
+const DEFAULT_MAX_RETRIES: u32 = 16;
+
+#[derive(Default)]
+struct Header<'a> {
+    topic: &'a str,
+    /// `None` if the client leaves the choice to the broker.
+    queue: Option<QueueNumber>,
+    max_retries: Option<u32>,
+    batch: bool,
+    message: Message,
+}
+
+fn number<T: std::str::FromStr>(name: &[u8], value: &[u8]) -> Result<T> {
+    let parsed = str::from_utf8(value).ok().and_then(|text| text.parse().ok());
+    parsed.ok_or_else(|| Refusal::invalid(format!("the field {} is not a number in range", name.escape_ascii())))
+}
+
+/// Reads both the long field names and the one-letter ones.
+fn header(frame: &Frame) -> Result<Header<'_>> {
+    let mut header =
+        Header { message: Message { body: frame.body.clone(), ..Message::default() }, ..Header::default() };
+    for (name, value) in frame.fields.iter() {
+        match name {
+            b"b" | b"topic" => header.topic = str::from_utf8(value).unwrap_or_default(),
+            b"e" | b"queueId" if !value.starts_with(b"-") => header.queue = Some(number(name, value)?),
+            b"f" | b"sysFlag" => header.message.system_flag = number(name, value)?,
+            b"g" | b"bornTimestamp" => header.message.born_at = number(name, value)?,
+            b"h" | b"flag" => header.message.flag = number(name, value)?,
+            b"i" | b"properties" => header.message.properties = Properties::from_encoded(frame.fields.share(value)),
+            b"j" | b"reconsumeTimes" => header.message.failures = number(name, value)?,
+            b"l" | b"maxReconsumeTimes" => header.max_retries = number(name, value).ok(),
+            b"m" | b"batch" => header.batch = value == b"true" || value == b"1",
+            _ => {}
+        }
+    }
+    Ok(header)
+}
+
+/// The messages of a send. Each gets an id if it lacks one, the same on a resend, so that it is stored once.
+fn messages(call: &Call<'_>, header: &Header<'_>) -> Result<Vec<(QueueNumber, Message)>> {
+    let responder = call.responder.as_ref().expect("the request is not answered yet");
+    let shared = Message { failures: 0, ..header.message.clone() };
+    let mut messages: Vec<_> = match header.batch {
+        true => decode_batch(shared.body.clone(), &shared)?.into_iter().map(|message| (0, message)).collect(),
+        false => vec![(0, shared)],
+    };
+    for (at, (_, message)) in messages.iter_mut().enumerate().filter(|(_, (_, message))| message.id().is_none()) {
+        let request = || {
+            format!(
+                "{} {} {}",
+                call.session.caller.address,
+                header.message.born_at,
+                if call.session.caller.way == Way::Relayed { call.frame.opaque } else { responder.number as i32 }
+            )
+        };
+        let source = format!("{} {at}", header.message.id().map_or_else(request, Into::into));
+        let id = MessageId(xxhash_rust::xxh3::xxh3_128(source.as_bytes())).to_string();
+        message.properties = message.properties.with(&[(properties::ID, &id)]);
+    }
+    if messages.is_empty() { Err(Refusal::invalid("a batch needs at least one message")) } else { Ok(messages) }
+}
+
+pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
+    let header = header(call.frame)?;
+    let host = call.store_host();
+    if let Some(group) = names::retry_group(header.topic) {
+        call.rights.group(group)?;
+        return call.turn(|turn| {
+            turn.stock_send_to_retry(group, header.message, header.max_retries)?;
+            Ok(Reply::of(fields!["msgId" => offset_id(host, 0), "queueId" => 0, "queueOffset" => 0]))
+        });
+    }
+    call.rights.send(header.topic)?;
+    let number = header.queue.unwrap_or(0);
+    let is_barred = call
+        .session
+        .stock
+        .refused_queues
+        .iter()
+        .any(|(topic, queue)| (topic.as_str(), *queue) == (header.topic, number));
+    if is_barred {
+        return Err(
+            Busy.because("an earlier send to this queue was refused, and this one would leave a gap; send both again")
+        );
+    }
+    let (messages, mut refused) = (messages(call, &header), false);
+    let decide = |turn: &mut Turn<'_>| {
+        let stored = messages.and_then(|mut messages| {
+            let queue = turn.state().first_queue(header.topic)?.saturating_add(number);
+            messages.iter_mut().for_each(|(number, _)| *number = queue);
+            turn.send(header.topic, None, &messages)
+        });
+        refused = stored.is_err();
+        stored
+    };
+    let (responder, code, reign) = (call.responder(), call.frame.code, call.session.reign.clone());
+    call.session.reign.decide(decide, move |stored| {
+        let reply = stored.map(|places| {
+            let position = |(queue, offset)| reign.position_of(queue, offset);
+            let ids = std::fmt::from_fn(|out| {
+                places.iter().enumerate().try_for_each(|(at, place)| {
+                    out.write_str(if at == 0 { "" } else { "," })?;
+                    offset_id(host, place.and_then(position).unwrap_or(0)).fmt(out)
+                })
+            });
+            let offset = places[0].map_or(0, |(_, offset)| offset);
+            Reply::of(fields!["msgId" => ids, "queueId" => number, "queueOffset" => offset])
+        });
+        respond(responder, code, reply);
+    });
+    if refused {
+        call.session.stock.refused_queues.push((header.topic.into(), number));
+    }
+    Ok(())
+}
+
+pub(super) fn send_back(call: &mut Call<'_>) -> Result<()> {
+    let (fields, rights) = (&call.frame.fields, call.rights);
+    let (group, level) = (fields.text("group")?, fields.number("delayLevel")?);
+    rights.group(group)?;
+    let (queue, stored) = call.session.reign.message_at(fields.number("offset")?)?;
+    call.turn(|turn| {
+        rights.consume(group, turn.state().topic_name(queue.topic).unwrap_or_default())?;
+        let max_retries = fields.number("maxReconsumeTimes").unwrap_or(DEFAULT_MAX_RETRIES);
+        turn.stock_send_back(group, (queue, stored.offset), level, max_retries).map(|()| Reply::default())
+    })
+}

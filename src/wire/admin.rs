@@ -1,0 +1,221 @@
+//! Requests that controllers and the command line make. Each concerns the one shard it is sent to, and is safe to repeat.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    report::{Report, Version},
+    request::requests,
+};
+use crate::model::{GroupConfig, Millis, Offset, QueueNumber, ShardAddress, Start, Stored, TopicConfig};
+
+requests! {
+    compact: false;
+    20_100 SetShards => (),
+    20_101 DeclareTopic => (),
+    20_102 DeleteTopic => (),
+    20_103 DeclareGroup => (),
+    20_104 DeleteGroup => (),
+    20_105 Assign => (),
+    20_106 Watch => Version,
+    20_107 Describe => Report,
+    20_108 Reset => Vec<Moved>,
+    20_109 Skip => DeadLetter,
+    20_110 ListDeadLetters => Page<DeadLetter>,
+    20_111 ResolveDeadLetters => Resolved,
+    20_112 Query => Page<Found>,
+    20_113 Resize => (),
+}
+
+/// Tells a shard of all shards. `Conflict` if one that holds queues would go.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SetShards {
+    pub shards: Vec<ShardAddress>,
+}
+
+/// Creates or updates a topic. Every shard is told of every topic, those that hold its queues first.
+///
+/// `Conflict` if placement or key hash differ from the stored ones, or if the topic has another owner.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DeclareTopic {
+    pub config: TopicConfig,
+    /// An owner that is known to be gone, and may be replaced.
+    pub replacing: Option<String>,
+}
+
+/// Deletes a topic and its messages. `Conflict` if it has another owner. An absent topic counts as deleted.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DeleteTopic {
+    pub name: String,
+    pub owner: Option<String>,
+}
+
+/// Creates or updates a group, on every shard. Its topics need not exist yet. A change of ordering or
+/// message model takes effect when it is safe; see `GroupReport::waiting`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DeclareGroup {
+    pub config: GroupConfig,
+    /// An owner that is known to be gone, and may be replaced.
+    pub replacing: Option<String>,
+}
+
+/// Deletes a group with its progress, retries and dead letters.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DeleteGroup {
+    pub name: String,
+    pub owner: Option<String>,
+}
+
+/// Says which resident members should hold which of this shard's queues. A queue that is not named keeps its assignee.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Assign {
+    pub group: String,
+    pub assignments: Vec<Assignment>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Assignment {
+    pub topic: String,
+    pub queue: QueueNumber,
+    pub member: String,
+}
+
+/// Returns as soon as `Version::shape` differs from `seen`, or after `wait`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Watch {
+    pub seen: Option<Version>,
+    pub wait: Millis,
+}
+
+/// Asks for a report on the named topics and groups. `None` means all of them.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Describe {
+    pub topics: Option<Vec<String>>,
+    pub groups: Option<Vec<String>>,
+}
+
+/// Moves a group's progress. Running handlers end first; their outcomes no longer count.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reset {
+    pub group: String,
+    /// `None` means each of the group's topics.
+    pub topic: Option<String>,
+    pub queue: Option<QueueNumber>,
+    pub to: Start,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moved {
+    pub topic: String,
+    pub queue: QueueNumber,
+    pub from: Offset,
+    pub to: Offset,
+}
+
+/// Dead-letters the message at `offset`, which must be one that the report lists as stuck and not parked.
+/// Under `ParkKey` its key, if it has one, is parked.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Skip {
+    pub group: String,
+    pub topic: String,
+    pub queue: QueueNumber,
+    pub offset: Offset,
+}
+
+/// One part of a long answer.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Page<T> {
+    /// May be empty though more follows.
+    pub items: Vec<T>,
+    /// The `from` that gets the next part, if there is one.
+    pub next: Option<Offset>,
+}
+
+/// Lists dead letters that are neither redriven nor discarded, oldest first.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ListDeadLetters {
+    pub group: String,
+    /// `Some("")` selects messages without a key.
+    pub key: Option<String>,
+    pub from: Offset,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeadLetter {
+    pub topic: String,
+    pub queue: QueueNumber,
+    pub offset: Offset,
+    pub attempts: u32,
+    pub error: String,
+    /// Whether later messages of its key wait behind it.
+    pub parked: bool,
+    /// The copy in the group's dead-letter topic.
+    pub copy: Stored,
+}
+
+/// Redrives or discards dead letters, a bounded number at a time. Repeat it as [`Resolved`] says.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ResolveDeadLetters {
+    pub group: String,
+    /// As in [`ListDeadLetters`].
+    pub key: Option<String>,
+    pub resolution: Resolution,
+    /// `None` at first, then the last answer's `rest`.
+    pub rest: Option<std::ops::Range<Offset>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Resolution {
+    /// Deliver it again with fresh attempts, ahead of its key's later messages.
+    Redrive,
+    /// Count it as done, so that its key's later messages go on.
+    Discard,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resolved {
+    pub count: u64,
+    /// What is left to look at. Dead letters that came after the first request are not part of it.
+    pub rest: Option<std::ops::Range<Offset>>,
+}
+
+/// Searches one queue for messages that meet every given condition.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Query {
+    pub topic: String,
+    pub queue: QueueNumber,
+    pub key: Option<String>,
+    pub id: Option<String>,
+    /// One of the words in RocketMQ's `KEYS`.
+    pub search_key: Option<String>,
+    /// Stored at or after.
+    pub since: Option<Millis>,
+    /// Stored before.
+    pub until: Option<Millis>,
+    pub from: Offset,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Found {
+    pub stored: Stored,
+    /// How far each group of the topic has got with it.
+    pub groups: Vec<(String, Standing)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Standing {
+    Waiting,
+    Delivered,
+    Retrying,
+    Blocked,
+    /// Dead-lettered with its key parked, or waiting behind such a message.
+    Parked,
+    DeadLettered,
+    Done,
+}
+
+/// Sets how many replicas the shard should have. The leader then adds or removes them; [`Report::replicas`] shows how
+/// far it is. `Conflict` if a replica that would stay is not in sync, so that the step could lose data.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Resize {
+    pub replicas: u8,
+}

@@ -1,0 +1,163 @@
+//! A connection to one shard's leader that is opened on demand, and again after every failure.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::{
+    CallError, Connection, Credentials, Dialer, Request,
+    native::{Greeting, Hello},
+};
+use crate::model::{RefusalKind, limits::MIB};
+
+const PROBE_INTERVAL: Duration = Duration::from_millis(400);
+/// A peer that answers nothing for this long counts as gone. Each MiB still on its way adds a second.
+const SILENCE_LIMIT: Duration = Duration::from_millis(1500);
+/// A replica that has no leader for longer than an election is empty or cut off, and another may do better.
+const LEADERLESS_LIMIT: Duration = Duration::from_millis(2500);
+/// A Service may lead to a pod that has just died, so first tries are short. Each failure doubles the time.
+const DIAL_TIMEOUT_MIN: Duration = Duration::from_millis(250);
+const DIAL_TIMEOUT_MAX: Duration = Duration::from_secs(4);
+const RETRY_PAUSE: Duration = Duration::from_millis(40);
+
+#[derive(Clone)]
+pub struct Link(Arc<Shared>);
+
+struct Shared {
+    addresses: Vec<String>,
+    dialer: Arc<dyn Dialer>,
+    credentials: Option<Credentials>,
+    state: tokio::sync::Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    open: Option<(Connection, Greeting)>,
+    dials: usize,
+    timeouts: u32,
+}
+
+impl Link {
+    /// `addresses` is the shard's stable address, or several of its replicas separated by `;` or `,`.
+    pub fn new(addresses: &str, dialer: Arc<dyn Dialer>, credentials: Option<Credentials>) -> Self {
+        let addresses = addresses.split([';', ',']).map(|address| address.trim().to_owned()).collect();
+        Self(Arc::new(Shared { addresses, dialer, credentials, state: Default::default() }))
+    }
+
+    /// The open connection, or a new one. Keeps trying until `deadline`, unless the broker refuses us.
+    pub async fn connection(&self, deadline: Instant) -> Result<Connection, CallError> {
+        Ok(self.open(deadline).await?.0)
+    }
+
+    /// What the broker said when the connection opened.
+    pub async fn greeting(&self, deadline: Instant) -> Result<Greeting, CallError> {
+        Ok(self.open(deadline).await?.1)
+    }
+
+    /// Makes a request that is safe to repeat, and repeats it after any failure until `patience` ends.
+    pub async fn request<R: Request>(&self, request: &R, patience: Duration) -> Result<R::Reply, CallError> {
+        let deadline = Instant::now() + patience;
+        loop {
+            let connection = self.connection(deadline).await?;
+            let late = || self.unreachable("no answer in time; the shard may have no leader");
+            let error = match timeout_at(deadline, connection.request(request)).await.map_err(|_| late())? {
+                Err(CallError::Refused(refusal)) if refusal.kind == RefusalKind::Busy => refusal.into(),
+                Err(CallError::Unreachable(why)) => self.unreachable(&why),
+                answer => return answer,
+            };
+            timeout_at(deadline, sleep(RETRY_PAUSE)).await.map_err(|_| error)?;
+        }
+    }
+
+    fn unreachable(&self, why: &str) -> CallError {
+        CallError::Unreachable(format!("cannot reach the broker at {}: {why}", self.0.addresses.join(";")))
+    }
+
+    async fn open(&self, deadline: Instant) -> Result<(Connection, Greeting), CallError> {
+        let mut last_failure = String::from("no answer in time");
+        let attempts = async {
+            loop {
+                match self.open_once().await {
+                    Err(CallError::Unreachable(why)) => last_failure = why,
+                    opened => return opened,
+                }
+                sleep(RETRY_PAUSE).await;
+            }
+        };
+        timeout_at(deadline, attempts).await.unwrap_or_else(|_| Err(self.unreachable(&last_failure)))
+    }
+
+    async fn open_once(&self) -> Result<(Connection, Greeting), CallError> {
+        let mut state = self.0.state.lock().await;
+        if let Some(open) = state.open.as_ref().filter(|(connection, _)| !connection.is_closed()) {
+            return Ok(open.clone());
+        }
+        let address = &self.0.addresses[state.dials % self.0.addresses.len()];
+        state.dials += 1;
+        let patience = (DIAL_TIMEOUT_MIN * 2u32.pow((state.timeouts / 2).min(8))).min(DIAL_TIMEOUT_MAX);
+        let Ok(greeted) = timeout(patience, self.0.greet(address)).await else {
+            state.timeouts += 1;
+            return Err(CallError::Unreachable("no answer in time".into()));
+        };
+        state.timeouts = 0;
+        let mut open = greeted?;
+        // A replica relays, so the leader's own address is a shortcut that we can do without.
+        if let Some(leader) = &open.1.leader_elsewhere
+            && let Ok(Ok(direct)) = timeout(patience, self.0.greet(leader)).await
+            && direct.1.founding == open.1.founding
+        {
+            open = direct;
+        }
+        tokio::spawn(probe(Arc::downgrade(&self.0), open.0.clone(), open.1.leader_elsewhere.clone()));
+        Ok(state.open.insert(open).clone())
+    }
+}
+
+impl Shared {
+    async fn greet(&self, address: &str) -> Result<(Connection, Greeting), CallError> {
+        let stream = self.dialer.dial(address).await.map_err(|error| CallError::Unreachable(error.to_string()))?;
+        let connection = Connection::over(stream);
+        let mut hello = Hello {}.frame();
+        if let Some(credentials) = &self.credentials {
+            credentials.sign(&mut hello);
+        }
+        let greeting = Hello::decode_reply(&connection.call(hello).await?)?;
+        Ok((connection, greeting))
+    }
+}
+
+/// Closes `connection` when its peer falls silent, stays without a leader or names a new one, or when the link is dropped.
+async fn probe(link: Weak<Shared>, connection: Connection, relayed_to: Option<String>) {
+    let watch = async {
+        let (mut unanswered_since, mut leaderless_since) = (None, None);
+        while link.strong_count() > 0 {
+            let asked_at = *unanswered_since.get_or_insert_with(Instant::now);
+            match timeout(PROBE_INTERVAL, connection.request(&Hello {})).await {
+                Ok(Ok(Greeting { leader_elsewhere, leaderless, .. }))
+                    if leader_elsewhere.is_none() || leader_elsewhere == relayed_to =>
+                {
+                    unanswered_since = None;
+                    leaderless_since = leaderless.then(|| leaderless_since.unwrap_or(asked_at));
+                    if leaderless_since.is_some_and(|since| since.elapsed() > LEADERLESS_LIMIT) {
+                        return;
+                    }
+                    sleep(PROBE_INTERVAL).await;
+                }
+                Ok(_) => return,
+                Err(_) => {
+                    let (silence, bytes) = connection.silence();
+                    if silence.min(asked_at.elapsed()) > SILENCE_LIMIT + Duration::from_secs((bytes / MIB) as u64) {
+                        return;
+                    }
+                }
+            }
+        }
+    };
+    tokio::select! {
+        () = watch => connection.close(),
+        () = connection.closed() => {}
+    }
+}

@@ -1,0 +1,208 @@
+//! What a shard's leader says of itself. Status, metrics and the command line are all derived from this.
+
+use serde::{Deserialize, Serialize};
+
+use super::native::Subscription;
+use crate::model::{GroupConfig, Millis, Offset, QueueNumber, ShardAddress, ShardNumber, Token, TopicConfig};
+
+/// Two reports with equal versions say the same, but for `now` and the disk's figures.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Version {
+    /// Changes with the leader, replicas, topics, groups, members and assignments.
+    pub shape: u64,
+    /// Changes with anything else, such as a message sent or settled.
+    pub flow: u64,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub shard: ShardNumber,
+    pub version: Version,
+    pub now: Millis,
+    /// Whether an operator runs this shard, so that topics and groups are changed with `kubectl`.
+    pub managed: bool,
+    pub term: u64,
+    pub wanted_replicas: u8,
+    pub replicas: Vec<ReplicaReport>,
+    /// The fullest disk among the replicas.
+    pub disk: DiskReport,
+    pub shards: Vec<ShardAddress>,
+    /// Declared topics, also those with no queue on this shard.
+    pub topics: Vec<TopicReport>,
+    pub groups: Vec<GroupReport>,
+}
+
+impl Report {
+    pub fn leader(&self) -> Option<&ReplicaReport> {
+        self.replicas.iter().find(|replica| replica.leader)
+    }
+
+    pub fn replicas_in_sync(&self) -> usize {
+        self.replicas.iter().filter(|replica| replica.voter && replica.in_sync).count()
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplicaReport {
+    pub ordinal: u8,
+    /// Its pod's name.
+    pub name: String,
+    pub leader: bool,
+    pub voter: bool,
+    pub in_sync: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskReport {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    /// Whether sends are refused for lack of space.
+    pub full: bool,
+}
+
+impl DiskReport {
+    /// Whether less than 15% is free, so that it is time to act.
+    pub fn is_low(&self) -> bool {
+        self.free_bytes < self.total_bytes / 100 * 15
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TopicReport {
+    pub config: TopicConfig,
+    pub created_at: Millis,
+    /// The queues on this shard.
+    pub queues: Vec<QueueReport>,
+    pub bytes: u64,
+    /// Whether the quota refuses sends.
+    pub over_quota: bool,
+    /// Messages that the quota has dropped.
+    pub dropped: u64,
+    /// Groups that hold back messages older than the retention.
+    pub retained_by: Vec<String>,
+    /// The busiest keys of late, busiest first.
+    pub hot_keys: Vec<HotKey>,
+    /// Keys that were lately sent to two queues of this shard, so that their order is not kept.
+    pub split_keys: Vec<SplitKey>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueReport {
+    pub queue: QueueNumber,
+    /// The oldest offset still retained.
+    pub start: Offset,
+    /// The offset that the next message gets.
+    pub end: Offset,
+    /// Messages sent in the last 10 to 20 seconds.
+    pub recent: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HotKey {
+    pub key: String,
+    pub queue: QueueNumber,
+    /// An estimate, over the same time as [`QueueReport::recent`].
+    pub recent: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SplitKey {
+    pub key: String,
+    pub queues: [QueueNumber; 2],
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct GroupReport {
+    /// As last declared.
+    pub config: GroupConfig,
+    pub created_at: Millis,
+    /// Why a change of ordering or message model has not taken effect yet.
+    pub waiting: Option<String>,
+    pub members: Vec<MemberReport>,
+    /// One for each queue on this shard. In a broadcasting group, one for each queue and member.
+    pub queues: Vec<ProgressReport>,
+    /// Dead letters that are neither redriven nor discarded.
+    pub dead_letters: u64,
+    /// The messages that are longest stuck, oldest first: at most 64.
+    pub stuck: Vec<Stuck>,
+    /// Counts since the group was made.
+    pub totals: Totals,
+    /// The last consumer that was turned away in the past minute, and why.
+    pub refused: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    pub failed_attempts: u64,
+    pub dead_letters: u64,
+    pub expired_leases: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberReport {
+    pub name: String,
+    pub kind: MemberKind,
+    pub address: String,
+    pub subscriptions: Vec<Subscription>,
+    /// Whether it holds no queue, and has been given no key for 10 seconds.
+    pub idle: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MemberKind {
+    /// The Rust client. Only these members follow assignments.
+    Resident,
+    /// A gRPC or HTTP consumer.
+    Visitor,
+    /// A stock Remoting consumer, which follows neither `assignment`, `leaseDuration`, `handlerTimeout` nor `retry`.
+    Stock,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProgressReport {
+    pub topic: String,
+    pub queue: QueueNumber,
+    /// The member that the controller last named, if it is still there.
+    pub assignee: Option<String>,
+    /// The member that leases the queue, or whose progress this is in a broadcasting group.
+    pub holder: Option<String>,
+    pub token: Option<Token>,
+    /// The first offset that is not settled.
+    pub offset: Offset,
+    /// Unsettled messages. Those beyond the cursor count even if the group's filter will pass over them.
+    pub lag: u64,
+    /// When the oldest of them was stored.
+    pub oldest: Option<Millis>,
+    /// Messages that wait for a retry.
+    pub retrying: u64,
+    pub parked_keys: u64,
+}
+
+/// A message that holds up its key or queue.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stuck {
+    pub why: StuckBecause,
+    pub topic: String,
+    pub queue: QueueNumber,
+    pub offset: Offset,
+    pub key: Option<String>,
+    pub message_id: Option<String>,
+    pub member: Option<String>,
+    /// Failed attempts that the broker knows of.
+    pub attempts: u32,
+    pub last_error: Option<String>,
+    pub since: Millis,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StuckBecause {
+    /// It has failed and has attempts left.
+    Retrying,
+    /// It was delivered 20 seconds ago or more, and its holder is alive but has reported nothing: a hung handler, or
+    /// a stock consumer that retries by itself.
+    Stalled,
+    /// It is out of attempts, under `Block` or at the limit of parked keys.
+    Exhausted,
+    /// It is dead-lettered and its key is parked.
+    Parked,
+}
