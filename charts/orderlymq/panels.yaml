@@ -1,0 +1,16 @@
+# The Grafana dashboard's panels, three to a row. OURS stands for the labels that select the release.
+- {title: Sends, unit: ops, legend: "{{topic}}", query: "sum by (topic) (rate(orderlymq_topic_messages_total{OURS}[$__rate_interval]))"}
+- {title: Lag, unit: short, legend: "{{group}}", query: "sum by (group) (orderlymq_group_lag{OURS})"}
+- {title: Age of the oldest unconsumed message, unit: s, legend: "{{group}}", query: "max by (group) (orderlymq_group_oldest_seconds{OURS})"}
+- {title: Blocked for, unit: s, legend: "{{group}}", query: "max by (group) (orderlymq_group_blocked_seconds{OURS})"}
+- {title: Failed attempts, unit: ops, legend: "{{group}}", query: "sum by (group) (rate(orderlymq_group_failed_attempts_total{OURS}[$__rate_interval]))"}
+- {title: Dead letters, unit: short, legend: "{{group}}", query: "sum by (group) (orderlymq_group_dead_letters{OURS})"}
+- {title: Parked keys, unit: short, legend: "{{group}}", query: "sum by (group) (orderlymq_group_parked_keys{OURS})"}
+- {title: Members, unit: short, legend: "{{group}}", query: "max by (group) (orderlymq_group_members{OURS})"}
+- {title: Idle members, unit: short, legend: "{{group}}", query: "min by (group) (orderlymq_group_idle_members{OURS})"}
+- {title: Busiest queue against the average, unit: short, legend: "{{topic}}", query: "max by (topic) (orderlymq_topic_queue_skew{OURS})"}
+- {title: Share of the busiest key, unit: percentunit, legend: "{{topic}}", query: "max by (topic) (orderlymq_topic_hottest_key_ratio{OURS})"}
+- {title: Stored, unit: bytes, legend: "{{topic}}", query: "sum by (topic) (orderlymq_topic_stored_bytes{OURS})"}
+- {title: Replicas in sync, unit: short, legend: "shard {{shard}}", query: "max by (shard) (orderlymq_shard_replicas_in_sync{OURS})"}
+- {title: Disk free, unit: percentunit, legend: "shard {{shard}}", query: "min by (shard) (orderlymq_disk_free_bytes{OURS} / orderlymq_disk_size_bytes{OURS})"}
+- {title: Resources that are not Ready, unit: short, legend: "{{kind}}", query: "max by (kind) (orderlymq_operator_resources{OURS,ready=\"false\"})"}
