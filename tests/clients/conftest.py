@@ -1,0 +1,76 @@
+import contextlib
+import ctypes
+import os
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from servers import DELAY_LEVELS, Apache, Orderly
+from stock import GRPC, JAVA_MAINS, class_archive, wait_for
+
+CLONE_NEWNET = 0x4000_0000
+
+
+def pytest_addoption(parser):
+    parser.addoption("--apache", action="store_true", help="run the Java tests against Apache RocketMQ instead")
+
+
+def client_of(test) -> str:
+    return test.callspec.params.get("client", "java5") if hasattr(test, "callspec") else "java5"
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--apache"):
+        items[:] = [test for test in items if test.get_closest_marker("apache") and client_of(test) in JAVA_MAINS]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session):
+    """Moves each worker to a network namespace of its own."""
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNET):
+        pytest.exit(f"no network namespace ({os.strerror(ctypes.get_errno())}); use tests/run clients")
+    subprocess.check_call(["ip", "link", "set", "lo", "up"])
+    if not hasattr(session.config, "workerinput"):
+        archive_classes()
+
+
+def archive_classes():
+    def run(name):
+        options = [f"-XX:ArchiveClassesAtExit={class_archive(name)}"]
+        if name == "mqadmin":
+            return broker.mqadmin("topicStatus", "-t", "orders", java_options=options)
+        broker.group(name, start_from="Earliest")
+        consumer = broker.consumer(name, group=name, java_options=options)
+        wait_for("a message", lambda: consumer.ready().handlings)
+        consumer.stop()
+
+    with tempfile.TemporaryDirectory() as home, contextlib.closing(Orderly(Path(home))) as broker:
+        broker.topic()
+        broker.send({"body": "x"})
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(run, [name for name in [*JAVA_MAINS, "mqadmin"] if not class_archive(name).exists()]))
+
+
+@pytest.fixture
+def start_broker(tmp_path):
+    """Starts brokers with flags of the test's choice."""
+    with contextlib.ExitStack() as brokers:
+
+        def start(*flags, host="127.0.0.1"):
+            return brokers.enter_context(contextlib.closing(Orderly(tmp_path / host, *flags, host=host)))
+
+        yield start
+
+
+@pytest.fixture
+def broker(request, tmp_path, start_broker):
+    """A broker with the topic `orders`, of four queues."""
+    if request.config.getoption("--apache"):
+        broker = Apache(tmp_path, grpc=client_of(request.node) in GRPC)
+        request.addfinalizer(broker.close)
+    else:
+        broker = start_broker("--delay-levels", ",".join(DELAY_LEVELS))
+    broker.topic()
+    return broker

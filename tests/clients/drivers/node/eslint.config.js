@@ -1,0 +1,1 @@
+module.exports = [require('@eslint/js').configs.recommended, { languageOptions: { sourceType: 'commonjs' } }];

@@ -1,0 +1,222 @@
+"""Sequences of Remoting requests that stock clients make at bad moments, replayed frame by frame."""
+
+import struct
+import time
+
+import pytest
+from frames import Code
+from stock import wait_for
+
+QUEUE = {"topic": "orders", "brokerName": "shard-000", "queueId": 0}
+PLACE = {"consumerGroup": "billing", "topic": "orders", "queueId": 0}
+JAVA_4 = 409
+
+
+class Member:
+    """A consumer of group `billing` that does only as it is told."""
+
+    def __init__(self, broker, name: str, **sender):
+        self.broker, self.name, self.sender = broker, name, sender
+        self.reconnect()
+        self.heartbeat()
+
+    def reconnect(self):
+        self.connection = self.broker.connect(**self.sender)
+
+    def heartbeat(self):
+        consumer = {
+            "groupName": "billing",
+            "consumeType": "CONSUME_PASSIVELY",
+            "messageModel": "CLUSTERING",
+            "consumeFromWhere": "CONSUME_FROM_FIRST_OFFSET",
+            "subscriptionDataSet": [{"topic": "orders", "subString": "*", "expressionType": "TAG"}],
+        }
+        assert self.connection.call(Code.HEARTBEAT, {"clientID": self.name, "consumerDataSet": [consumer]}).code == 0
+
+    def _locks(self):
+        return {"consumerGroup": "billing", "clientId": self.name, "mqSet": [QUEUE]}
+
+    def lock(self) -> bool:
+        return self.connection.call(Code.LOCK, self._locks()).json()["lockOKMQSet"] == [QUEUE]
+
+    def unlock(self):
+        self.connection.start(Code.UNLOCK, self._locks(), one_way=True)
+        self.peers()
+
+    def commit(self, offset: int):
+        self.connection.start(Code.COMMIT, one_way=True, commitOffset=offset, **PLACE)
+        self.peers()
+
+    def progress(self) -> int:
+        return int(self.connection.call(Code.QUERY_PROGRESS, **PLACE).fields["offset"])
+
+    def peers(self) -> list[str]:
+        return sorted(self.connection.call(Code.LIST_MEMBERS, consumerGroup="billing").json()["consumerIdList"])
+
+    def start_pull(self, offset: int, commit: int = 0, wait: int = 0) -> int:
+        flags = {"sysFlag": bool(commit) + 2 * bool(wait), "commitOffset": commit, "suspendTimeoutMillis": wait}
+        return self.connection.start(Code.PULL, queueOffset=offset, maxMsgNums=32, subVersion=0, **flags, **PLACE)
+
+    def pull(self, offset: int, commit: int = 0):
+        return self.connection.reply(self.start_pull(offset, commit))
+
+
+def first_offset(pulled) -> int | None:
+    return struct.unpack_from(">q", pulled.body, 20)[0] if pulled.code == 0 else None
+
+
+@pytest.fixture
+def broker(start_broker):
+    """Its topic has one queue, with ten messages."""
+    broker = start_broker()
+    broker.topic(queues=1)
+    broker.send(*({"body": str(number)} for number in range(10)))
+    return broker
+
+
+def test_locks_members_and_progress_outlive_the_broker(broker):
+    holder, other = Member(broker, "a"), Member(broker, "b")
+    assert holder.lock()
+    holder.commit(4)
+    broker.restart()
+    holder.reconnect()
+    other.reconnect()
+    # Neither has named itself on its new connection yet.
+    assert other.peers() == ["a", "b"]
+    assert not other.lock()
+    assert holder.progress() == 4
+    assert first_offset(holder.pull(4)) == 4
+
+
+@pytest.mark.parametrize(("language", "safe_after"), [("JAVA", 31), ("GO", 36), ("CPP", 91)])
+def test_a_lock_outlasts_its_connection_for_as_long_as_that_client_may_go_on(broker, language, safe_after):
+    holder, other = Member(broker, "a", language=language), Member(broker, "b")
+    started = time.monotonic()
+    assert holder.lock()
+    holder.connection.call(Code.UNREGISTER, clientID="a", consumerGroup="billing")
+    holder.connection.close()
+    wait_for("the lock", other.lock)
+    assert time.monotonic() - started > safe_after
+
+
+def test_a_former_holder_can_neither_read_nor_commit_and_must_drop_its_cache(broker):
+    """F1."""
+    frozen, successor = Member(broker, "a"), Member(broker, "b")
+    assert frozen.lock()
+    parked = frozen.start_pull(10, wait=60_000)
+    wait_for("the lock", successor.lock)
+    broker.send({"body": "10"})
+    assert first_offset(frozen.connection.reply(parked)) is None
+
+    successor.commit(3)
+    frozen.commit(8)
+    assert first_offset(frozen.pull(8, commit=8)) is None
+    assert successor.progress() == 3
+
+
+def test_a_former_holder_gets_its_queue_back_only_after_dropping_it(broker):
+    frozen, successor = Member(broker, "a"), Member(broker, "b")
+    assert frozen.lock()
+    wait_for("the lock", successor.lock)
+    successor.unlock()
+    assert not frozen.lock()
+    assert frozen.peers() == ["b"]
+    assert frozen.peers() == ["a", "b"]
+    assert frozen.lock()
+
+
+def test_a_commit_just_after_the_unlock_counts_until_another_holds_the_queue(broker):
+    leaving, successor = Member(broker, "a"), Member(broker, "b")
+    assert leaving.lock()
+    assert not successor.lock()
+    successor.connection.requests.clear()
+    leaving.unlock()
+    leaving.commit(5)
+    assert successor.lock()
+    assert Code.MEMBERS_CHANGED in [request.code for request in successor.connection.requests]
+    leaving.commit(7)
+    assert successor.progress() == 5
+
+
+def test_java_4_s_late_unlock_does_not_free_a_queue_that_it_has_taken_again(broker):
+    holder, other = Member(broker, "a", version=JAVA_4), Member(broker, "b")
+    for _ in range(2):
+        assert holder.lock()
+        assert holder.progress() == holder.progress() == 0
+        holder.pull(0)
+    holder.unlock()
+    assert not other.lock()
+    holder.unlock()
+    assert other.lock()
+
+
+def test_a_holder_that_read_its_offset_before_its_lock_is_moved_forward(broker):
+    earlier, late = Member(broker, "a"), Member(broker, "b", language="CPP")
+    assert earlier.lock()
+    earlier.commit(2)
+    stale = late.progress()
+    earlier.commit(6)
+    earlier.unlock()
+    assert late.lock()
+    assert first_offset(late.pull(stale, commit=stale)) == 6
+    assert late.progress() == 6
+
+
+def test_a_question_about_progress_is_never_answered_with_an_error_that_java_4_would_take_for_none(broker):
+    member = Member(broker, "a", version=JAVA_4)
+    for place in PLACE | {"queueId": 9}, PLACE | {"topic": "undeclared"}:
+        assert member.connection.call(Code.QUERY_PROGRESS, **place).fields["offset"] == "0"
+
+
+def test_a_group_s_retry_topic_has_a_route_and_pulls_stay_with_the_shard_s_address(broker):
+    member = Member(broker, "a")
+    route = member.connection.call(Code.ROUTE, topic="%RETRY%billing")
+    assert b'"brokerAddrs":{"0":"127.0.0.1:9876"}' in route.body
+    assert member.lock()
+    assert member.pull(0).fields["suggestWhichBrokerId"] == "0"
+
+
+def test_a_holder_that_could_not_read_its_offset_goes_on_from_the_progress(broker):
+    member = Member(broker, "a", version=JAVA_4)
+    assert member.lock()
+    member.commit(4)
+    assert first_offset(member.pull(-1)) == 4
+
+
+def test_a_stopping_broker_answers_parked_pulls(broker):
+    member = Member(broker, "a")
+    assert member.lock()
+    parked = member.start_pull(10, wait=60_000)
+    member.peers()
+    broker.process.terminate()
+    assert "stopping" in member.connection.reply(parked).remark
+
+
+def test_a_resend_is_stored_once_but_a_reused_id_with_other_content_is_kept(broker):
+    connection = broker.connect()
+    offsets = [connection.send(body, i="UNIQ_KEY\1same\2").fields["queueOffset"] for body in (b"a", b"b", b"a")]
+    assert offsets == ["10", "11", "10"]
+
+
+def test_a_request_that_is_not_offered_gets_a_refusal(broker):
+    reply = broker.connect().call(999)
+    assert (reply.code, "999" in reply.remark) == (3, True)
+
+
+def test_a_paused_group_gets_nothing_until_it_is_resumed(broker):
+    broker.group(paused=True)
+    member = Member(broker, "a")
+    assert member.lock()
+    assert first_offset(member.pull(0)) is None
+    parked = member.start_pull(0, wait=60_000)
+    broker.group()
+    assert first_offset(member.connection.reply(parked)) == 0
+
+
+def test_an_orderly_member_that_pulled_before_it_locked_is_not_shut_out_for_good(broker):
+    broker.group()
+    early, other = Member(broker, "a"), Member(broker, "b")
+    assert "without a lock" in early.pull(0).remark
+    assert (early.peers(), other.peers()) == (["a", "b"], ["b"])
+    assert early.lock()
+    assert other.peers() == ["a", "b"]

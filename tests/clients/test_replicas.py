@@ -1,0 +1,47 @@
+"""Stock clients learn of a new leader too late, so the replica that they dialled has to hide the change."""
+
+import pytest
+from frames import Code
+from orders import Traffic, assert_in_order
+from stock import wait_for
+
+
+@pytest.fixture
+def replicas(start_broker):
+    """The leader, then its two followers."""
+    flags = "--peers", "127.0.0.1{}", "--replicas", "3", "--ordinal"
+    brokers = [start_broker(*flags, str(ordinal), host=f"127.0.0.1{ordinal}") for ordinal in range(3)]
+
+    def settled():
+        try:
+            found = brokers[0].native(Code.DESCRIBE, topics=[], groups=[])["replicas"]
+        except ConnectionError:
+            return None
+        return sum(replica["voter"] and replica["in_sync"] for replica in found) == 3 and found
+
+    leader = next(replica["ordinal"] for replica in wait_for("three replicas", settled) if replica["leader"])
+    brokers[0].topic()
+    return [brokers.pop(leader), *brokers]
+
+
+@pytest.mark.parametrize("client", ["java4", "go", "go-grpc", "python-grpc"])
+def test_order_holds_through_the_leader_s_death(replicas, client):
+    leader, follower, _ = replicas
+    producer, consumer = follower.producer(client), follower.consumer(client)
+    with Traffic(producer) as traffic:
+        wait_for("the first orders", lambda: consumer.ready().handlings)
+        leader.kill()
+        traffic.wait_for_more()
+    assert_in_order(traffic.sent, consumer, repeats=True)
+
+
+def test_a_route_keeps_its_shape_while_there_is_no_leader(replicas):
+    leader, other, survivor = replicas
+    before = survivor.connect().call(Code.ROUTE, topic="orders")
+    other.kill()
+    # Only the survivor can confirm this entry, which also tells it that the topic before is committed.
+    leader.topic("later")
+    leader.kill()
+    assert survivor.http("/v1/topics/orders/send", {"messages": [{"body": "x"}]})[0] == 503
+    after = survivor.connect().call(Code.ROUTE, topic="orders")
+    assert (after.code, after.body) == (0, before.body)

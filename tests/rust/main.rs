@@ -1,0 +1,17 @@
+//! Tests against real `orderly` processes on loopback addresses. They need Linux and Rust, and no root.
+//!
+//! No test asserts on speed. Where a promise is about time, the wrong behaviour would take far longer than the
+//! deadline: a lease of ten minutes that is not given up, say.
+
+mod checker;
+mod client;
+mod commands;
+mod disks;
+mod examples;
+mod faults;
+mod harness;
+mod promises;
+mod replicas;
+mod resources;
+mod retries;
+mod security;

@@ -1,0 +1,132 @@
+//! Replicas that leave, return, lose their volumes and change in number.
+
+use std::time::Duration;
+
+use orderlymq::{
+    client::{CallError, Client, Message},
+    model::RefusalKind,
+    wire::Link,
+};
+use tokio::time::Instant;
+
+use crate::harness::*;
+
+#[tokio::test]
+async fn a_rolling_restart_fails_no_send_and_repeats_no_delivery() {
+    let mut shard = Shard::of_three(1, group()).await;
+    let (producer, mut a) = (shard.producer().await, shard.puppet("a").await);
+    let rolled = tokio_util::sync::CancellationToken::new();
+    let rolling = async {
+        for replica in 0..3 {
+            shard.stop(replica).await;
+            shard.start(replica);
+            shard.healthy().await;
+        }
+        rolled.cancel();
+    };
+    let flowing = async {
+        for offset in (0..).take_while(|_| !rolled.is_cancelled()) {
+            assert_eq!(producer.send(message(format!("k{offset}"))).await.unwrap().offset, offset);
+            a.finish([format!("k{offset}")]).await;
+        }
+    };
+    tokio::join!(rolling, flowing);
+}
+
+#[tokio::test]
+async fn a_follower_relays_for_a_client_that_cannot_reach_the_leader() {
+    let shard = Shard::of_three(1, group()).await;
+    let leader = shard.leader().await;
+    shard.network.separate(Node::Client("outsider"), [shard.node(leader)]);
+    let address = shard.address((leader + 1) % 3);
+    let client = Client::from(orderlymq::wire::Cluster::new(&address, shard.network.dialer("outsider"), None));
+    send_all(&client.producer(TOPIC).start().await.unwrap(), numbered("k", 0..100)).await;
+    Puppet::start(client.consumer(GROUP).subscribe(TOPIC)).await.finish(numbered("k", 0..100)).await;
+}
+
+#[tokio::test]
+async fn a_client_leaves_a_replica_that_stays_without_a_leader() {
+    let shard = Shard::of_three(1, group()).await;
+    let cut_off = (shard.leader().await + 1) % 3;
+    shard.isolate(cut_off);
+    shard.missed(cut_off).await;
+    let alone = Link::new(&shard.address(cut_off), shard.network.dialer("outsider"), None);
+    shard.network.separate(Node::Client("outsider"), shard.nodes().filter(|node| *node != shard.node(cut_off)));
+    // With nothing asked of it, the replica itself would keep the connection for five minutes.
+    let leaderless = async || alone.greeting(Instant::now() + PATIENCE).await.unwrap().leaderless;
+    until("the client to connect anew and hear of no leader", leaderless).await;
+    soon("it to leave again", alone.connection(Instant::now() + PATIENCE).await.unwrap().closed()).await;
+}
+
+#[tokio::test]
+async fn a_replica_that_returns_does_not_unseat_the_leader() {
+    let shard = Shard::of_three(1, group()).await;
+    shard.isolate((shard.leader().await + 1) % 3);
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    let before = shard.report().await.term;
+    shard.network.heal();
+    shard.producer().await.send(message("k1")).await.unwrap();
+    shard.healthy().await;
+    assert_eq!(shard.report().await.term, before);
+}
+
+#[tokio::test]
+async fn every_volume_can_be_lost_in_turn() {
+    let setup = Setup { replicas: 3, arguments: vec!["--segment-size", "1048576"], ..Setup::default() };
+    let mut shard = Shard::launch(setup).await.with(1, group()).await;
+    let (producer, mut bodies) = (shard.producer().await, Vec::new());
+    for replica in 0..3 {
+        for n in 0..100 {
+            bodies.push(format!("{replica} {n:16384}"));
+            producer.submit(Message::new(bodies[bodies.len() - 1].clone())).await.unwrap();
+        }
+        producer.flush().await.unwrap();
+        shard.replace_volume(replica).await;
+    }
+    assert!(shard.stored(0).await == bodies);
+}
+
+#[tokio::test]
+async fn an_empty_replica_neither_votes_nor_founds_a_second_shard() {
+    let mut shard = Shard::of_three(1, group()).await;
+    shard.kill(2);
+    send_all(&shard.producer().await, ["k1"]).await;
+    // Replica 1 now has the only copy, and replica 2 lacks it.
+    shard.kill(1);
+    shard.wipe(0);
+    [0, 2].into_iter().for_each(|replica| shard.start(replica));
+    assert_eq!(shard.try_report().await, None);
+    shard.start(1);
+    shard.healthy().await;
+    assert_eq!(shard.stored(0).await, ["k1"]);
+}
+
+#[tokio::test]
+async fn a_shard_grows_from_one_replica_to_five_and_back() {
+    let mut shard = Shard::launch(Setup { replicas: 1, ..Setup::default() }).await.with(1, group()).await;
+    let mut sent = 0;
+    for size in [3, 5, 3, 1] {
+        (0..size).for_each(|replica| shard.start(replica));
+        shard.admin().resize(0, size as u8).await.unwrap();
+        send_all(&shard.producer().await, numbered("k", sent..sent + 50)).await;
+        sent += 50;
+        shard.healthy().await;
+        let mut ordinals: Vec<usize> =
+            shard.report().await.replicas.iter().map(|replica| replica.ordinal.into()).collect();
+        ordinals.sort_unstable();
+        assert_eq!(Vec::from_iter(0..size), ordinals);
+        (size..shard.nodes().count()).for_each(|replica| shard.kill(replica));
+        assert_eq!(shard.stored(0).await, numbered("k", 0..sent));
+    }
+}
+
+#[tokio::test]
+async fn shrinking_onto_a_replica_that_is_behind_is_refused() {
+    let mut shard = Shard::of_three(1, group()).await;
+    shard.kill(0);
+    send_all(&shard.producer().await, ["k1"]).await;
+    shard.missed(0).await;
+    let answer = shard.admin().resize(0, 1).await;
+    assert!(matches!(&answer, Err(CallError::Refused(refusal)) if refusal.kind == RefusalKind::Conflict), "{answer:?}");
+    assert_eq!(shard.report().await.wanted_replicas, 3);
+}
