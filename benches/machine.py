@@ -1,0 +1,64 @@
+"""What the kernel can say of processes, the page cache and the disk."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+SYS_PROCESS_MADVISE, MADV_PAGEOUT = 440, 21
+
+
+def field(path: str, name: str) -> str:
+    return next(line for line in Path(path).read_text().splitlines() if line.startswith(name)).split(":")[1].strip()
+
+
+def hardware() -> str:
+    memory = int(field("/proc/meminfo", "MemTotal").split()[0]) / MIB
+    return f"{os.cpu_count()} cores of {field('/proc/cpuinfo', 'model name')}, {memory:.0f} GiB of memory"
+
+
+def cpu_seconds(pid: int) -> float:
+    clock = ctypes.c_int()
+    ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock))
+    return time.clock_gettime(clock.value)
+
+
+def memory_mib(pid: int, kind: str) -> float:
+    """`RssAnon` is heap and stacks. `VmRSS` adds the mapped files."""
+    return int(field(f"/proc/{pid}/status", kind).split()[0]) / KIB
+
+
+def bytes_read(pid: int) -> int:
+    return int(field(f"/proc/{pid}/io", "read_bytes"))
+
+
+def evict(pid: int, folder: Path):
+    """Drops a running broker's files from the page cache. Those that it has mapped need root."""
+    os.sync()
+    process = os.pidfd_open(pid)
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if str(folder) in line:
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            span = (ctypes.c_size_t * 2)(start, end - start)
+            ctypes.CDLL(None).syscall(SYS_PROCESS_MADVISE, process, span, ctypes.c_size_t(1), MADV_PAGEOUT, 0)
+    os.close(process)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def synced_writes_per_second(folder: Path, size: int, seconds: float = 0.25) -> float:
+    """Overwrites blocks that are already on the disk, and syncs after each write."""
+    path, block, blocks = folder / "disk-probe", os.urandom(size), 64 * MIB // size
+    with path.open("wb", buffering=0) as file:
+        for _ in range(blocks):
+            file.write(block)
+        os.fsync(file.fileno())
+        writes, began = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < seconds:
+            os.pwrite(file.fileno(), block, writes % blocks * size)
+            os.fdatasync(file.fileno())
+            writes += 1
+    path.unlink()
+    return writes / elapsed
