@@ -31,6 +31,7 @@ use clap::{Parser, Subcommand};
 pub use target::Target;
 
 use crate::client::Client;
+use crate::model::names::printable;
 
 /// A broker for strictly ordered messages.
 #[derive(Parser)]
@@ -151,15 +152,6 @@ pub fn interrupted() -> anyhow::Result<impl Future<Output = ()> + Send> {
 fn say(line: impl std::fmt::Display) {
     use std::io::Write;
     let _ = writeln!(std::io::stdout(), "{line}");
-}
-
-/// A user's text with its control characters escaped, so that it cannot drive a terminal or forge a line.
-pub fn printable(text: &str) -> impl std::fmt::Display {
-    use std::fmt::Write;
-    std::fmt::from_fn(move |out| {
-        text.chars()
-            .try_for_each(|c| if c.is_control() { write!(out, "{}", c.escape_default()) } else { out.write_char(c) })
-    })
 }
 
 #[cfg(test)]

@@ -9,6 +9,8 @@ pub const MIB: usize = 1024 * KIB;
 pub const FRAME_BYTES: usize = 16 * MIB;
 /// A frame's header, which may hold a message's properties with JSON escapes.
 pub const HEADER_BYTES: usize = 256 * KIB;
+/// The body of a stock request that is not a send.
+pub const JSON_BYTES: usize = 2 * MIB;
 pub const BODY_BYTES: usize = 4 * MIB;
 /// All properties of a message. Stock clients read at most 32,767 bytes, and a dead letter gains some.
 pub const PROPERTIES_BYTES: usize = 30_000;

@@ -23,7 +23,7 @@ impl Message {
 
     /// The key that orders this message.
     pub fn key(&self) -> Option<&str> {
-        self.properties.get(properties::KEY).or_else(|| self.properties.get(properties::GO_KEY))
+        self.properties.key()
     }
 
     pub fn tag(&self) -> Option<&str> {

@@ -3,6 +3,7 @@
 mod config;
 mod filter;
 mod key_hash;
+mod language;
 pub mod limits;
 mod message;
 mod message_id;
@@ -15,6 +16,7 @@ mod stamp;
 pub use config::*;
 pub use filter::{TagFilter, tag_hash};
 pub use key_hash::KeyHash;
+pub use language::Language;
 pub use message::{Message, Stored};
 pub use message_id::MessageId;
 pub use outcome::Outcome;
@@ -50,4 +52,9 @@ pub struct QueueId {
 /// The wall clock.
 pub fn unix_millis() -> Millis {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as Millis)
+}
+
+/// A number above 0 that no other process has. `fastrand` seeds itself from the clock, so two pods could agree.
+pub fn random_id() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()).max(1)
 }

@@ -50,9 +50,13 @@ pub fn check_member(name: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Whether `text` has only letters, digits and `_-.%|`.
+pub fn is_plain(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.%|".contains(&byte))
+}
+
 fn check(kind: &str, name: &str, longest: usize) -> Result<(), Refusal> {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.%|".contains(&byte);
-    if name.is_empty() || name.len() > longest || name.starts_with(['%', '.']) || !name.bytes().all(allowed) {
+    if name.is_empty() || name.len() > longest || name.starts_with(['%', '.']) || !is_plain(name) {
         return Err(Refusal::invalid(format!(
             "{} is not a {kind} name; use 1 to {longest} letters, digits or _-.%| and begin with neither % nor .",
             quoted(name)
@@ -64,6 +68,15 @@ fn check(kind: &str, name: &str, longest: usize) -> Result<(), Refusal> {
 /// A user's text, shortened and escaped so that it stays one harmless phrase in a message.
 pub fn quoted(text: &str) -> String {
     format!("{:?}", &text[..text.floor_char_boundary(200)])
+}
+
+/// A user's text with its control characters escaped, so that it cannot drive a terminal or forge a line.
+pub fn printable(text: &str) -> impl std::fmt::Display {
+    use std::fmt::Write;
+    std::fmt::from_fn(move |out| {
+        text.chars()
+            .try_for_each(|c| if c.is_control() { write!(out, "{}", c.escape_default()) } else { out.write_char(c) })
+    })
 }
 
 #[cfg(test)]

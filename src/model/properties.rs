@@ -20,6 +20,9 @@ pub const DELAY_LEVEL: &str = "DELAY";
 pub const DELIVER_AT: &str = "TIMER_DELIVER_MS";
 /// The ways in which stock clients ask for a delay: by level, by length in seconds or milliseconds, and by time.
 pub const DELAYS: [&str; 5] = [DELAY_LEVEL, "TIMER_DELAY_SEC", "TIMER_DELAY_MS", DELIVER_AT, "__STARTDELIVERTIME"];
+/// These ask for kinds of message that the broker refuses.
+pub const TRANSACTION: &str = "TRAN_MSG";
+pub const REPLY_TO: &str = "REPLY_TO_CLIENT";
 /// The host of a gRPC producer.
 pub const BORN_HOST: &str = "__BORNHOST";
 /// W3C trace context.
@@ -34,6 +37,11 @@ pub const ORIGIN_ID: &str = "ORIGIN_MESSAGE_ID";
 pub const ERROR: &str = "ORDERLY_ERROR";
 /// On a retried copy: when it is due.
 pub const DUE: &str = "ORDERLY_DUE";
+
+/// Whether a property steers the broker, and so is not an application's to set.
+pub fn is_reserved(name: &str) -> bool {
+    [KEY, GO_KEY, TAG, ID, TRANSACTION, REPLY_TO].contains(&name) || DELAYS.contains(&name)
+}
 
 const AFTER_NAME: u8 = 1;
 const AFTER_VALUE: u8 = 2;
@@ -86,10 +94,15 @@ impl Properties {
         self.raw_pairs().filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, str::from_utf8(value).ok()?)))
     }
 
-    /// An empty value counts as absent, as it does for stock clients.
+    /// An empty value counts as absent, as it does for stock clients. Of two values, the first counts.
     pub fn get(&self, name: &str) -> Option<&str> {
         let (_, value) = self.raw_pairs().find(|(found, value)| *found == name.as_bytes() && !value.is_empty())?;
         str::from_utf8(value).ok()
+    }
+
+    /// The key that orders the message.
+    pub fn key(&self) -> Option<&str> {
+        self.get(KEY).or_else(|| self.get(GO_KEY))
     }
 
     pub fn parsed<T: std::str::FromStr>(&self, name: &str) -> Option<T> {

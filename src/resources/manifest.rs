@@ -1,4 +1,4 @@
-//! Manifests as text. This is the only module that knows YAML.
+//! Manifests as text. Apart from the users file, nothing else is read as YAML.
 
 use std::{
     fs::{self, File},
@@ -20,7 +20,10 @@ use serde::{
 use serde_yaml::Value;
 
 use super::{ConsumerGroup, Kind, Topic};
-use crate::model::{limits::MIB, names::quoted};
+use crate::model::{
+    limits::MIB,
+    names::{is_plain, quoted},
+};
 
 const FILE_BYTES: usize = 16 * MIB;
 const API_VERSION: &str = "orderlymq.io/v1alpha1";
@@ -101,9 +104,8 @@ fn named<'de, Spec: DeserializeOwned, K>(
 ) -> anyhow::Result<K> {
     let Document { metadata, spec, .. } = Document::deserialize(document)?;
     let name = metadata.name.unwrap_or_default();
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.%|".contains(&byte);
     ensure!(
-        (1..=253).contains(&name.len()) && name.bytes().all(plain),
+        (1..=253).contains(&name.len()) && is_plain(&name),
         "metadata.name: {} is not a name; use up to 253 letters, digits or _-.%|",
         quoted(&name)
     );

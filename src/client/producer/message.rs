@@ -2,12 +2,6 @@ use bytes::Bytes;
 
 use crate::model::{self, MessageId, Properties, Refusal, names::quoted, properties, unix_millis};
 
-/// Properties that the client sets itself, or that would make the broker hold a message back.
-fn is_reserved(name: &str) -> bool {
-    [properties::KEY, properties::GO_KEY, properties::TAG, properties::ID].contains(&name)
-        || properties::DELAYS.contains(&name)
-}
-
 /// A message to send.
 ///
 /// ```
@@ -80,7 +74,7 @@ impl Message {
         if self.key() == Some("") {
             return Err(Refusal::invalid("the key is empty; give the message a key or leave it out"));
         }
-        if let Some((name, _)) = self.properties.iter().find(|(name, _)| is_reserved(name)) {
+        if let Some((name, _)) = self.properties.iter().find(|(name, _)| properties::is_reserved(name)) {
             return Err(Refusal::invalid(format!("the property {} is reserved; use another name", quoted(name))));
         }
         let mut digits = [0; 32];
@@ -113,6 +107,7 @@ mod tests {
             plain().with_property(properties::GO_KEY, "another key"),
             plain().with_property(properties::DELAY_LEVEL, "3"),
             plain().with_property("TIMER_DELAY_SEC", "3"),
+            plain().with_property(properties::REPLY_TO, "me"),
         ] {
             assert!(message.encode(MessageId(0)).is_err());
         }

@@ -2,16 +2,14 @@
 
 use std::fmt::{Display, Write};
 
+use crate::model::names::printable;
+
 const SHOWN_BYTES: usize = 256;
 const LISTED: usize = 5;
 
 pub fn shown(text: &str) -> String {
     let kept = &text[..text.floor_char_boundary(SHOWN_BYTES)];
-    let mut shown = String::with_capacity(kept.len());
-    for character in kept.chars() {
-        if character.is_control() { shown.extend(character.escape_default()) } else { shown.push(character) }
-    }
-    shown + if kept.len() < text.len() { "..." } else { "" }
+    format!("{}{}", printable(kept), if kept.len() < text.len() { "..." } else { "" })
 }
 
 /// The first few items, and a count of the rest.

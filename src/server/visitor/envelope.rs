@@ -2,9 +2,9 @@ use std::collections::BTreeMap;
 
 use crate::model::{Properties, Refusal, names::quoted, properties::*};
 
-/// Properties by which Remoting clients steer the broker. They are not the application's to set or to see.
-fn is_reserved(name: &str) -> bool {
-    [KEY, GO_KEY, TAG, SEARCH_KEYS, ID, BORN_HOST, "TRAN_MSG", "WAIT"].contains(&name) || DELAYS.contains(&name)
+/// Properties that are not the application's to set or to see, or that have a field of their own here.
+fn is_hidden(name: &str) -> bool {
+    is_reserved(name) || [SEARCH_KEYS, BORN_HOST, "WAIT"].contains(&name)
 }
 
 /// A message's properties as gRPC and HTTP show them: the well-known ones by name, and the application's own.
@@ -20,7 +20,7 @@ pub struct Envelope {
 impl Envelope {
     /// Adds `further` properties of the front end's own, but for empty ones.
     pub fn seal(&self, further: &[(&str, &str)]) -> Result<Properties, Refusal> {
-        if let Some(name) = self.own.keys().find(|name| is_reserved(name)) {
+        if let Some(name) = self.own.keys().find(|name| is_hidden(name)) {
             return Err(Refusal::invalid(format!("the property name {name} is reserved; choose another")));
         }
         if let Some(word) = self.search_keys.iter().find(|word| word.contains(' ')) {
@@ -42,18 +42,16 @@ impl Envelope {
     }
 
     pub fn open(properties: &Properties) -> Self {
-        let mut envelope = Self::default();
+        let mut envelope = Self { key: properties.key().map(Into::into), ..Self::default() };
         for (name, value) in properties.iter() {
             let given = || (!value.is_empty()).then(|| value.to_owned());
             match name {
-                KEY => envelope.key = given().or(envelope.key),
-                GO_KEY => envelope.key = envelope.key.or_else(given),
-                TAG => envelope.tag = given(),
+                TAG => envelope.tag = envelope.tag.or_else(given),
                 ID => envelope.id = value.into(),
                 SEARCH_KEYS => {
                     envelope.search_keys = value.split(' ').filter(|word| !word.is_empty()).map(Into::into).collect();
                 }
-                _ if is_reserved(name) => {}
+                _ if is_hidden(name) => {}
                 _ => drop(envelope.own.insert(name.into(), value.into())),
             }
         }
