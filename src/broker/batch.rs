@@ -60,6 +60,10 @@ impl Batches {
         self.closed.is_empty() && !self.has_open()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.open.len() + self.closed.iter().map(|(payload, _)| payload.len()).sum::<usize>()
+    }
+
     /// Calls `answer` once all that is decided so far is committed. With `fresh`, or if nothing is waiting,
     /// that takes a new entry, which also proves that we still lead.
     pub fn after_commit(&mut self, fresh: bool, answer: Box<dyn FnOnce() + Send>) {

@@ -11,17 +11,17 @@ use futures_util::future::join_all;
 use openraft::{ChangeMembers, async_runtime::WatchReceiver};
 use tokio::{
     sync::{mpsc, oneshot},
-    time::sleep,
+    time::{Instant, sleep},
 };
 
 use super::{
-    Broker, Error, Reign, Role, blocking, node,
+    Broker, Error, Reign, Role, blocking,
     peer::{PeerLink, Status},
     raft::{Membership, NodeId, Seat},
     sequencer::Job,
 };
 use crate::{
-    model::{Refusal, RefusalKind::Conflict, limits},
+    model::{Position, Refusal, RefusalKind::Conflict, limits, random_id},
     wire::{
         admin::Describe,
         report::{DiskReport, ReplicaReport, Report},
@@ -29,6 +29,8 @@ use crate::{
 };
 
 const ROUND: Duration = Duration::from_millis(200);
+/// Under load a sound replica is a round behind now and then, which is no reason to refuse a resize.
+const CATCH_UP_PATIENCE: Duration = Duration::from_secs(4);
 
 /// What the leader last learnt of the replicas.
 #[derive(Default)]
@@ -37,14 +39,16 @@ pub(super) struct Census {
     statuses: BTreeMap<u8, Status>,
     in_sync: BTreeSet<NodeId>,
     replicas: Vec<ReplicaReport>,
+    /// Where the log ended when they were asked.
+    asked_at: Position,
 }
 
 impl Census {
-    /// The room on the fullest disk among the replicas that keep up.
-    pub fn room(&self) -> u64 {
+    /// How far the log may grow before a follower that keeps up has no more room.
+    pub fn room_until(&self) -> Position {
         let counted =
             self.statuses.values().filter(|status| self.in_sync.contains(&status.identity.id) && !status.leads);
-        counted.map(|status| status.room).min().unwrap_or(u64::MAX)
+        counted.map(|status| self.asked_at.saturating_add(status.room)).min().unwrap_or(Position::MAX)
     }
 }
 
@@ -52,6 +56,14 @@ impl Census {
 enum Step {
     Change(ChangeMembers<NodeId, Seat>),
     HandOver(NodeId),
+}
+
+/// If going to `wanted` replicas takes a voter away, one that would stay and is not in sync.
+fn unfit_to_stay(known: &[ReplicaReport], wanted: u8) -> Option<u8> {
+    let is_sound =
+        |ordinal: &u8| known.iter().any(|replica| replica.ordinal == *ordinal && replica.voter && replica.in_sync);
+    let shrinks = known.iter().any(|replica| replica.voter && replica.ordinal >= wanted);
+    (0..wanted).find(|ordinal| shrinks && !is_sound(ordinal))
 }
 
 /// The next step towards one voter in each of the first `wanted` seats. `present` says who answers in which seat.
@@ -109,7 +121,7 @@ impl Broker {
             leads: self.raft.is_leader(),
             retiring: self.retiring.is_cancelled(),
             space: self.store.space().unwrap_or_default(),
-            room: self.room.load(Relaxed),
+            room: self.room_now(),
         }
     }
 
@@ -132,7 +144,7 @@ impl Broker {
             let answers = join_all(links.iter_mut().map(|(_, link)| link.status())).await;
             if answers.iter().all(|status| status.as_ref().is_some_and(|status| status.empty)) {
                 let node = self.node.clone();
-                blocking(move || node.adopt(node::random_id())).await?;
+                blocking(move || node.adopt(random_id())).await?;
                 tracing::info!("founding the shard");
                 return self
                     .raft
@@ -158,7 +170,7 @@ impl Reign {
         let (mut links, mut open) = (broker.links(), false);
         let metrics = || broker.raft.metrics().borrow_watched().clone();
         let mut goal = metrics().last_log_index;
-        self.core.lock().leader.set_room(broker.room.load(Relaxed));
+        self.allot_room();
         loop {
             let (logged, now) = (self.core.lock().leader.state().replicas, metrics());
             let wanted = if logged == 0 { broker.config.founding_replicas() } else { logged };
@@ -171,13 +183,15 @@ impl Reign {
                 open = true;
             }
             let seats = membership.nodes().map(|(_, seat)| seat.0 + 1).fold(wanted, u8::max);
+            let asked_at = broker.store.log.end();
             let asked = links.iter_mut().filter(|(ordinal, _)| *ordinal < seats);
             let answers = join_all(asked.map(|(ordinal, link)| async { Some((*ordinal, link.status().await?)) })).await;
             let statuses = answers.into_iter().flatten().chain([(broker.config.ordinal(), broker.status())]).collect();
             let now = metrics();
             let matched = |id: &NodeId| now.replication.as_ref().and_then(|all| *all.get(id)?).map(|id| id.index);
             let membership = now.membership_config.membership();
-            let (present, in_sync) = self.take_census(membership, statuses, |id| *id == me || matched(id) >= goal);
+            let (present, in_sync) =
+                self.take_census(membership, (asked_at, statuses), |id| *id == me || matched(id) >= goal);
             goal = now.last_applied.map(|id| id.index);
             let staying = |id: &NodeId| {
                 self.census.lock().statuses.values().any(|status| status.identity.id == *id && !status.retiring)
@@ -215,7 +229,7 @@ impl Reign {
     fn take_census(
         &self,
         membership: &Membership,
-        mut statuses: BTreeMap<u8, Status>,
+        (asked_at, mut statuses): (Position, BTreeMap<u8, Status>),
         keeps_up: impl Fn(&NodeId) -> bool,
     ) -> (BTreeMap<u8, NodeId>, BTreeSet<NodeId>) {
         let ours = self.broker.identity();
@@ -236,7 +250,7 @@ impl Reign {
         let mut replicas: Vec<_> = membership.nodes().map(report).collect();
         replicas.sort_by_key(|replica| (replica.ordinal, !replica.voter));
         let changed = replicas != census.replicas;
-        *census = Census { statuses, in_sync: in_sync.clone(), replicas };
+        *census = Census { statuses, in_sync: in_sync.clone(), replicas, asked_at };
         drop(census);
         if changed {
             self.tell(|turn| turn.reshaped());
@@ -246,16 +260,16 @@ impl Reign {
 
     pub async fn resize(&self, replicas: u8) -> Result<(), Refusal> {
         self.broker.config.check_replicas(replicas).map_err(Refusal::invalid)?;
-        let known = self.counted_replicas().await;
-        let is_sound =
-            |ordinal: &u8| known.iter().any(|replica| replica.ordinal == *ordinal && replica.voter && replica.in_sync);
-        let shrinks = known.iter().any(|replica| replica.voter && replica.ordinal >= replicas);
-        if let Some(ordinal) = (0..replicas).find(|ordinal| shrinks && !is_sound(ordinal)) {
-            return Err(Conflict.because(format!(
-                "replica {ordinal} of shard {} would stay but is not in sync, so going down to {replicas} could lose \
-                 data; wait until it is ready",
-                self.broker.config.shard
-            )));
+        let deadline = Instant::now() + CATCH_UP_PATIENCE;
+        while let Some(ordinal) = unfit_to_stay(&self.counted_replicas().await, replicas) {
+            if Instant::now() >= deadline {
+                return Err(Conflict.because(format!(
+                    "replica {ordinal} of shard {} would stay but is not in sync, so going down to {replicas} could \
+                     lose data; wait until it is ready",
+                    self.broker.config.shard
+                )));
+            }
+            sleep(ROUND).await;
         }
         self.ask(|turn| turn.set_replicas(replicas)).await;
         Ok(())

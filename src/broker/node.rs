@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     model::ShardNumber,
+    model::random_id,
     store::{self, Disk, Store},
 };
 
@@ -37,12 +38,6 @@ pub struct Node {
     saved: Mutex<Saved>,
     /// Held while the file is written.
     writing: Mutex<()>,
-}
-
-pub fn random_id() -> u64 {
-    use std::hash::BuildHasher;
-    // The standard library seeds this from the operating system, so pods that start together still differ.
-    std::hash::RandomState::new().hash_one(0).max(1)
 }
 
 fn missing() -> store::Error {

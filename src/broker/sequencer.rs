@@ -3,7 +3,7 @@
 //! Each proposal names the entry that must come before it, so a decision is never appended without those that it
 //! rests on. That holds only while nothing else appends, so membership changes pass through here too.
 
-use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesOrdered};
 use openraft::{ChangeMembers, impls::ProgressResponder, raft::WriteOption};
@@ -84,6 +84,14 @@ impl Reign {
         sequel.answers.into_iter().for_each(|answer| answer());
     }
 
+    /// Tells the rules how much sends may add. What was decided since a disk was measured has taken some of its room.
+    pub(super) fn allot_room(&self) {
+        let end = self.broker.store.log.end();
+        let followers = self.census.lock().room_until().saturating_sub(end);
+        let (room, core) = (followers.min(self.broker.room_now()), &mut *self.core.lock());
+        core.leader.set_room(room.saturating_sub(core.batches.bytes() as u64));
+    }
+
     pub(super) async fn keep_time(&self) -> Infallible {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -97,12 +105,12 @@ impl Reign {
                     .and_then(|leader| leader.last_quorum_acked())
                     .map(|at| Instant::now() - openraft::Instant::elapsed(&at)),
             };
-            let room = self.census.lock().room().min(self.broker.room.load(Relaxed));
+            self.allot_room();
             let sure = {
                 let mut core = self.core.lock();
                 core.sure_until =
                     confirmed_at.map_or(core.sure_until, |at: Instant| core.sure_until.max(at + LEADER_LEASE));
-                core.leader.set_room(room);
+
                 if count == 0 {
                     core.waiters.prune();
                 }

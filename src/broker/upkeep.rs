@@ -93,15 +93,19 @@ impl Broker {
         // Once refused, sends resume only with some room to spare, so that they do not flap.
         let was_full = self.room.load(Relaxed) == 0;
         let room = if room < if was_full { segment } else { segment / 2 } { 0 } else { room };
-        if (room == 0) != was_full {
+        if (room == 0) != (self.room.swap(room, Relaxed) == 0) {
             tracing::warn!(
                 free_bytes = space.free,
                 "{}",
-                if was_full { "the disk has room again" } else { "the disk is nearly full; refusing sends" }
+                if room > 0 { "the disk has room again" } else { "the disk is nearly full; refusing sends" }
             );
         }
-        self.room.store(room, Relaxed);
         Ok(room)
+    }
+
+    /// The room by a new measurement, or else by the last.
+    pub(super) fn room_now(&self) -> u64 {
+        self.measure_room().unwrap_or_else(|_| self.room.load(Relaxed))
     }
 
     /// Tells Raft of new checkpoints, and lets it forget the entries that no follower is likely to need.

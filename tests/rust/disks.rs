@@ -314,6 +314,7 @@ async fn small_disk_o12_sends_stop_at_the_watermark_while_all_else_goes_on() {
         shard.report().await.disk.full
     })
     .await;
+    assert!(shard.report().await.disk.free_bytes > 1 << 20, "sends have run past the watermark");
     shard.restart(0);
     let mut ann = shard.puppet("ann").await;
     for count in 0..stored {
