@@ -37,7 +37,10 @@ impl Args {
         };
         for topic in &doomed.topics {
             let mut queues = view.topic(topic.broker_name()).iter().flat_map(|(_, report)| &report.queues);
-            self.guard(topic, queues.any(|queue| queue.end > queue.start), "messages")?;
+            // A parked or failing key keeps its messages below the queue's start.
+            let mut progress = view.groups.values().flatten().flat_map(|(_, report)| &report.queues);
+            let unsettled = progress.any(|queue| queue.topic == topic.broker_name() && queue.lag > 0);
+            self.guard(topic, unsettled || queues.any(|queue| queue.end > queue.start), "messages")?;
         }
         for group in &doomed.groups {
             let mut parts = view.group(group.broker_name()).iter().map(|(_, report)| report);

@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use orderlymq::client::{Client, Failure};
+use orderlymq::client::{Client, Consumer, Failure, Producer};
 use serde_json::Value;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -50,6 +50,14 @@ impl Served {
 
     async fn get(&self, what: &str) -> Value {
         serde_json::from_str(&self.orderly(&format!("get {what} -o json"), "").await.unwrap()).unwrap()
+    }
+
+    /// A producer, and a consumer in the group `shipping` that gives every message up for `reason`.
+    async fn with_every_message_refused(&self, reason: &'static str) -> (Producer, Consumer) {
+        let client = Client::new(&self.address).with_timeout(PATIENCE);
+        let refuse = move |_| async move { Err(Failure::give_up(reason)) };
+        let consumer = client.consumer("shipping").subscribe(TOPIC).start(refuse).await.unwrap();
+        (client.producer(TOPIC).start().await.unwrap(), consumer)
     }
 
     async fn metrics(&self) -> String {
@@ -138,13 +146,22 @@ async fn only_a_delete_that_means_it_destroys_messages() {
 }
 
 #[tokio::test]
+async fn a_parked_message_past_its_retention_still_guards_its_topic() {
+    let data = tempfile::tempdir().unwrap();
+    let served = Served::start(data.path(), &[EXAMPLES]).await;
+    served.orderly("delete group billing --force", "").await.unwrap();
+    served.orderly("apply -f -", &manifest("Topic", TOPIC, "{queues: 8, retention: 1s}")).await.unwrap();
+    let (producer, _consumer) = served.with_every_message_refused("declined").await;
+    send_all(&producer, ["k1", "k2"]).await;
+    until("retention to pass the key", async || served.get("topic orders").await["status"]["messages"] == 0).await;
+    assert!(served.orderly("delete topic orders", "").await.unwrap_err().contains("--force"));
+}
+
+#[tokio::test]
 async fn describe_and_metrics_show_a_hot_key_and_a_parked_one_as_harmless_text() {
     let data = tempfile::tempdir().unwrap();
     let served = Served::start(data.path(), &[EXAMPLES]).await;
-    let client = Client::new(&served.address).with_timeout(PATIENCE);
-    let producer = client.producer(TOPIC).start().await.unwrap();
-    let refuse = async |_| Err::<(), _>(Failure::give_up("card\u{1b}[2J declined"));
-    let _consumer = client.consumer("shipping").subscribe(TOPIC).start(refuse).await.unwrap();
+    let (producer, _consumer) = served.with_every_message_refused("card\u{1b}[2J declined").await;
     let text = eventually("both to show", async || {
         send_all(&producer, numbered("big\u{1b}[2J", 0..400)).await;
         let text = served.orderly("describe", "").await.unwrap();
@@ -175,10 +192,7 @@ async fn describe_and_metrics_show_a_hot_key_and_a_parked_one_as_harmless_text()
 async fn many_parked_keys_do_not_hide_a_newer_message_that_blocks() {
     let data = tempfile::tempdir().unwrap();
     let served = Served::start(data.path(), &[EXAMPLES]).await;
-    let client = Client::new(&served.address).with_timeout(PATIENCE);
-    let producer = client.producer(TOPIC).start().await.unwrap();
-    let refuse = async |_| Err::<(), _>(Failure::give_up("declined"));
-    let _consumer = client.consumer("shipping").subscribe(TOPIC).start(refuse).await.unwrap();
+    let (producer, _consumer) = served.with_every_message_refused("declined").await;
     send_all(&producer, (0..100).map(|number| format!("{number}-key"))).await;
     until("the keys to be parked", async || served.get("group shipping").await["status"]["parkedKeys"] == 100).await;
 
