@@ -51,6 +51,8 @@ impl Describe for ConsumerGroup {
             report_blocked(&mut conditions, &mut status, &parts, context);
             warn(&mut conditions, &status, &parts, context);
         } else {
+            // A total stays true through an outage, and its rise afterwards is what makes the event.
+            status.expired_leases = self.status.as_ref().filter(|_| !foreign).and_then(|former| former.expired_leases);
             conditions.set("Blocked", "Unknown", "NoReport", "See the condition Ready.".into());
         }
         // Shard 0 is the one that every group has been on from its start.

@@ -58,6 +58,17 @@ fn figures_are_left_out_only_while_a_shard_that_they_need_is_unreachable() {
 }
 
 #[test]
+fn a_lease_that_runs_out_during_an_outage_is_told_afterwards() {
+    let (mut world, _, mut billing) = shop(8);
+    billing.status = Some(status(&billing, &world, 0));
+    world.down = Some(0);
+    let during = status(&billing, &world, 0);
+    (world.down, world.reports[0].groups[0].totals.expired_leases) = (None, 1);
+    let notices = ConsumerGroup::notices(&during, &status(&billing, &world, 0));
+    assert!(notices.iter().any(|notice| notice.reason == "LeaseExpired"), "{notices:?}");
+}
+
+#[test]
 fn status_stays_small_at_1024_queues_and_lists_the_worst_first() {
     let (mut world, _, billing) = shop(1024);
     let group = &mut world.reports[0].groups[0];
