@@ -14,7 +14,7 @@ use crate::{
     store::Store,
     wire::{
         admin::{Found, Page, Query},
-        native::{Batch, Delivery, Receive, Received, Take},
+        native::{Batch, Delivery, Received},
     },
 };
 
@@ -44,24 +44,8 @@ impl Reign {
         at_low_priority(move || read(&store)).await
     }
 
-    /// The request names no topic, so `may_read` is asked about each that the member has subscribed to.
-    pub async fn receive(
-        &self,
-        request: &Receive,
-        may_read: impl Fn(&str) -> Result<(), Refusal>,
-    ) -> Result<Handed, Refusal> {
-        let hand = |turn: &mut Turn<'_>| {
-            turn.subscribed_topics(&request.group, &request.member).try_for_each(&may_read)?;
-            turn.receive(request)
-        };
-        self.hand_out(request.wait, hand).await
-    }
-
-    pub async fn take(&self, request: &Take, address: SocketAddr) -> Result<Handed, Refusal> {
-        self.hand_out(request.wait, |turn| turn.take(request, address)).await
-    }
-
-    async fn hand_out(
+    /// Tries `hand` until it gives something, or `wait` has passed.
+    pub async fn hand_out(
         &self,
         wait: u64,
         hand: impl Fn(&mut Turn<'_>) -> Result<Handed, Refusal>,
@@ -97,9 +81,15 @@ impl Reign {
         answer
     }
 
-    /// Waits up to `wait` for messages that the pull wants.
-    pub async fn pull(&self, pull: &Pull, address: SocketAddr, wait: Duration) -> Result<Pulled, Refusal> {
-        let attempt = |turn: &mut Turn<'_>| match turn.stock_pull(pull, address) {
+    /// Waits up to `wait` for messages that the pull wants, for as long as it is `allowed`.
+    pub async fn pull(
+        &self,
+        pull: &Pull,
+        address: SocketAddr,
+        wait: Duration,
+        allowed: impl Fn() -> Result<(), Refusal>,
+    ) -> Result<Pulled, Refusal> {
+        let attempt = |turn: &mut Turn<'_>| match allowed().and_then(|()| turn.stock_pull(pull, address)) {
             Ok(pulled)
                 if pulled.messages.is_empty()
                     && !pulled.moved

@@ -167,6 +167,13 @@ impl Access {
         };
         Ok(Rights(Some(user?.clone())))
     }
+
+    /// What the holder of `rights` may do by now, for a request that has waited.
+    pub fn renew(&self, rights: &Rights) -> Result<Rights, Refusal> {
+        let (Some(users), Some(earlier)) = (&self.0, &rights.0) else { return Ok(rights.clone()) };
+        let (users, fits) = (users.current(), |user: &User| user.secret_key == earlier.secret_key);
+        Ok(Rights(Some(prove(&users, SIGNING_REMEDY, Some(&earlier.access_key), fits)?.clone())))
+    }
 }
 
 impl User {

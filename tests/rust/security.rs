@@ -74,7 +74,7 @@ async fn users_are_reloaded_live_and_a_bad_file_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_member_that_loses_its_right_to_a_topic_receives_no_more_of_it() {
+async fn a_member_that_loses_its_right_to_a_topic_receives_no_more_of_it_even_by_a_poll_from_before() {
     let folder = tempfile::tempdir().unwrap();
     let users = folder.path().join("users.yaml");
     let reading = |topic| {
@@ -91,9 +91,14 @@ async fn a_member_that_loses_its_right_to_a_topic_receives_no_more_of_it() {
     let session = link.request(&join, PATIENCE).await.unwrap().session;
     let receive = Receive { group, member, session, capacity: 1, prefetch_messages: 1, prefetch_bytes: 1, wait: 0 };
     link.request(&receive, PATIENCE).await.unwrap();
+    let connection = link.connection(tokio::time::Instant::now() + PATIENCE).await.unwrap();
+    let waiting = connection.request(&Receive { wait: limits::POLL_WAIT, ..receive.clone() });
+    connection.request(&receive).await.unwrap();
 
     fs::write(&users, reading("other")).unwrap();
-    let refused = eventually("a refusal", async || link.request(&receive, PATIENCE).await.err()).await;
+    eventually("a refusal", async || link.request(&receive, PATIENCE).await.err()).await;
+    send_all(&Client::from(server.local()).producer(TOPIC).start().await.unwrap(), ["k1"]).await;
+    let refused = waiting.await.unwrap_err();
     assert!(matches!(&refused, CallError::Refused(refusal) if refusal.kind == RefusalKind::Forbidden), "{refused}");
 }
 

@@ -18,7 +18,7 @@ use crate::{
 type Answer<R> = Result<<R as Request>::Reply, Refusal>;
 
 enum Asks {
-    Resident(Receive, Rights),
+    Resident(Receive),
     Visitor(Take),
 }
 
@@ -61,13 +61,10 @@ impl Call<'_> {
         });
     }
 
-    /// A long poll for messages.
-    fn delivery<R: Request<Reply = Received>>(
-        self,
-        allow: impl FnOnce(&R) -> Result<(), Refusal>,
-        asks: impl FnOnce(R) -> Asks,
-    ) {
-        let (asks, responder) = (self.allowed(allow).map(asks), self.responder);
+    /// A long poll for messages. The right to them is checked at each try, since it can end while the poll waits.
+    fn delivery<R: Request<Reply = Received>>(self, rights: &Rights, asks: impl FnOnce(R) -> Asks) {
+        let (asks, responder) = (R::decode(self.frame).map(asks), self.responder);
+        let (access, rights) = (self.session.context.access.clone(), rights.clone());
         let (reign, address, to) = (self.session.reign.clone(), self.session.caller.address, self.frame.reply_to());
         let encode = move |received: Received| {
             let deliveries = received.batches.iter().flat_map(|batch| &batch.deliveries);
@@ -77,10 +74,23 @@ impl Call<'_> {
         };
         self.session.spawn(async move {
             let handed = match asks {
-                Ok(Asks::Resident(receive, rights)) => {
-                    reign.receive(&receive, |topic| rights.consume(&receive.group, topic)).await
+                Ok(Asks::Resident(receive)) => {
+                    let hand = |turn: &mut Turn<'_>| {
+                        let (rights, group) = (access.renew(&rights)?, &receive.group);
+                        rights.group(group)?;
+                        turn.subscribed_topics(group, &receive.member)
+                            .try_for_each(|topic| rights.consume(group, topic))?;
+                        turn.receive(&receive)
+                    };
+                    reign.hand_out(receive.wait, hand).await
                 }
-                Ok(Asks::Visitor(take)) => reign.take(&take, address).await,
+                Ok(Asks::Visitor(take)) => {
+                    let hand = |turn: &mut Turn<'_>| {
+                        access.renew(&rights)?.consume(&take.group, &take.subscription.topic)?;
+                        turn.take(&take, address)
+                    };
+                    reign.hand_out(take.wait, hand).await
+                }
                 Err(refusal) => Err(refusal),
             };
             responder.with_messages(R::CODE, async { reign.read_handed(handed?, encode).await }).await;
@@ -104,12 +114,9 @@ pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Resp
     let (call, address) = (Call { session, frame, responder }, session.caller.address);
     match frame.code {
         Send::CODE => call.turn(|send: &Send| rights.send(&send.topic), |turn, send| turn.send_request(&send)),
-        Receive::CODE => call.delivery(
-            |receive: &Receive| rights.group(&receive.group),
-            |receive| Asks::Resident(receive, rights.clone()),
-        ),
+        Receive::CODE => call.delivery(rights, Asks::Resident),
         Settle::CODE => call.turn(|settle: &Settle| rights.group(&settle.group), |turn, settle| turn.settle(settle)),
-        Take::CODE => call.delivery(|take: &Take| rights.consume(&take.group, &take.subscription.topic), Asks::Visitor),
+        Take::CODE => call.delivery(rights, Asks::Visitor),
         Extend::CODE => call.lease(|extend: &Extend| rights.group(&extend.group), |turn, extend| turn.extend(&extend)),
         Join::CODE => call.lease(
             |join: &Join| {

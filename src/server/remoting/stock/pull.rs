@@ -60,8 +60,10 @@ pub(super) fn pull(call: &mut Call<'_>) -> Result<()> {
         });
         out
     };
+    let (access, rights) = (call.session.context.access.clone(), call.rights.clone());
     call.session.spawn(async move {
-        let pulled = reign.pull(&pull, address, wait).await;
+        let allowed = || access.renew(&rights)?.consume(&pull.group, &pull.from.topic);
+        let pulled = reign.pull(&pull, address, wait, allowed).await;
         responder.with_messages(code, async { reign.read_pulled(pulled?, encode).await }).await;
     });
     Ok(())
