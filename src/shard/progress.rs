@@ -263,6 +263,9 @@ impl Turn<'_> {
     }
 
     pub fn reset(&mut self, request: Reset) -> Result<Vec<Moved>> {
+        if matches!(request.to, Start::Offset(_)) && (request.topic.is_none() || request.queue.is_none()) {
+            return Err(Refusal::invalid("an offset is a place in one queue; name the topic and the queue"));
+        }
         let mut moves = Vec::new();
         for lane in self.named_lanes(&request.group, request.topic.as_deref(), request.queue)? {
             let from = if self.is_begun(lane) {

@@ -25,6 +25,7 @@ class Code(IntEnum):
     LOCK = 41
     UNLOCK = 42
     ROUTE = 105
+    RESET = 222
     SEND = 310
     SET_SHARDS = 20_100
     DECLARE_TOPIC = 20_101

@@ -10,6 +10,7 @@ from stock import wait_for
 QUEUE = {"topic": "orders", "brokerName": "shard-000", "queueId": 0}
 PLACE = {"consumerGroup": "billing", "topic": "orders", "queueId": 0}
 JAVA_4 = 409
+PULL_MOVED = 21
 
 
 class Member:
@@ -63,6 +64,10 @@ class Member:
 
 def first_offset(pulled) -> int | None:
     return struct.unpack_from(">q", pulled.body, 20)[0] if pulled.code == 0 else None
+
+
+def moved_to(pulled) -> int | None:
+    return int(pulled.fields["nextBeginOffset"]) if pulled.code == PULL_MOVED else None
 
 
 @pytest.fixture
@@ -162,6 +167,34 @@ def test_a_holder_that_read_its_offset_before_its_lock_is_moved_forward(broker):
     assert late.progress() == 6
 
 
+def test_a_redrive_between_two_locks_is_not_undone_by_the_offset_that_the_client_remembers(broker):
+    broker.group()
+    member = Member(broker, "a")
+    assert member.lock()
+    [position] = struct.unpack_from(">q", member.pull(0).body, 28)
+    assert member.connection.call(Code.SEND_BACK, offset=position, group="billing", delayLevel=-1).code == 0
+    member.commit(5)
+    member.unlock()
+    broker.orderly("dlq", "redrive", "billing", "--all")
+    member.commit(6)
+    assert member.lock()
+    assert moved_to(member.pull(6, commit=6)) == 0
+    assert first_offset(member.pull(0)) == 0
+
+
+@pytest.mark.parametrize("messages", [3, 10])
+def test_an_offset_from_a_deleted_topic_skips_nothing_in_the_new_one_of_its_name(broker, messages):
+    member = Member(broker, "a")
+    assert member.lock()
+    member.commit(6)
+    broker.orderly("delete", "topic", "orders", "--force")
+    broker.topic(queues=1)
+    broker.send(*({"body": "new"} for _ in range(messages)))
+    assert member.lock()
+    assert moved_to(member.pull(6, commit=6)) == 0
+    assert first_offset(member.pull(0)) == 0
+
+
 def test_a_question_about_progress_is_never_answered_with_an_error_that_java_4_would_take_for_none(broker):
     member = Member(broker, "a", version=JAVA_4)
     for place in PLACE | {"queueId": 9}, PLACE | {"topic": "undeclared"}:
@@ -196,6 +229,16 @@ def test_a_resend_is_stored_once_but_a_reused_id_with_other_content_is_kept(brok
     connection = broker.connect()
     offsets = [connection.send(body, i="UNIQ_KEY\1same\2").fields["queueOffset"] for body in (b"a", b"b", b"a")]
     assert offsets == ["10", "11", "10"]
+
+
+@pytest.mark.parametrize("fields", [{"timestamp": -1, "queueId": 70_000}, {"timestamp": "soon"}, {}, {"offset": 5}])
+def test_a_reset_that_is_unclear_moves_nothing(broker, fields):
+    broker.group()
+    connection, reset = broker.connect(), {"group": "billing", "topic": "orders", "isForce": "true"}
+    assert connection.call(Code.RESET, **reset, **fields).code != 0
+    assert broker.lag() == 10
+    assert connection.call(Code.RESET, **reset, timestamp=-1, queueId=-1).code == 0
+    assert broker.lag() == 0
 
 
 def test_a_request_that_is_not_offered_gets_a_refusal(broker):

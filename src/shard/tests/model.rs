@@ -302,8 +302,12 @@ impl World {
 
     fn reset(&mut self) {
         let to = Start::Offset(self.random.u64(..=self.messages.len() as u64));
-        let to = self.shard.turn().reset(Reset { group: GROUP.into(), topic: None, queue: None, to }).unwrap()[0].to
-            as usize;
+        let to = self
+            .shard
+            .turn()
+            .reset(Reset { group: GROUP.into(), topic: Some(TOPIC.into()), queue: Some(0), to })
+            .unwrap()[0]
+            .to as usize;
         self.messages.iter_mut().enumerate().for_each(|(offset, message)| message.1 = offset < to);
         self.keys = Default::default();
         for (name, member) in MEMBERS.iter().zip(&mut self.members) {

@@ -20,6 +20,8 @@ use crate::{
 
 /// Where mqadmin keeps the order of a topic's queues. Ours follows from the route, so there is nothing to keep.
 const QUEUE_ORDER: &str = "ORDER_TOPIC_CONFIG";
+/// What mqadmin gives for a number that it was not given.
+const NONE: &str = "-1";
 /// mqadmin shows this as `HIGHER_VERSION`.
 const UNKNOWN_VERSION: i32 = i16::MAX as i32;
 
@@ -167,17 +169,21 @@ fn connections(turn: &Turn<'_>, name: &str) -> Result<Reply> {
     })))
 }
 
+fn number_if_any<T: std::str::FromStr>(fields: &Fields, name: &str) -> Result<Option<T>> {
+    fields.get(name).filter(|text| *text != NONE).map(|_| fields.number(name)).transpose()
+}
+
 fn reset(turn: &mut Turn<'_>, fields: &Fields) -> Result<Reply> {
     let (group, topic) = (fields.text("group")?, fields.text("topic")?);
-    // For each of these numbers, -1 means none.
-    let to = match (fields.number("offset"), fields.number("timestamp")) {
-        (Ok(offset), _) => Start::Offset(offset),
-        _ if fields.get("isForce") != Some("true") => {
+    let to = match number_if_any(fields, "offset")? {
+        Some(offset) => Start::Offset(offset),
+        None if fields.get("isForce") != Some("true") => {
             return Err(Unsupported.because("a reset that only moves back is not supported; leave out -f false"));
         }
-        (_, time) => time.map_or(Start::Latest, Start::Time),
+        None if fields.text("timestamp")? == NONE => Start::Latest,
+        None => Start::Time(fields.number("timestamp")?),
     };
-    let only = fields.number("queueId").ok().map(|number| queue(turn.state(), topic, number)).transpose()?;
+    let only = number_if_any(fields, "queueId")?.map(|number| queue(turn.state(), topic, number)).transpose()?;
     let moved =
         turn.reset(Reset { group: group.into(), topic: Some(topic.into()), queue: only.map(|only| only.queue), to })?;
     offset_table(turn, moved.into_iter().map(|moved| Ok((moved.topic, moved.queue, moved.to.into()))))
