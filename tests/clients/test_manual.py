@@ -48,7 +48,7 @@ def test_the_readmes_broker_delivers_a_message(shell):
 
 def test_the_rust_clients_first_program_handles_what_it_sends(broker, tmp_path):
     # It is linked with the libraries that the binary was built from, which spares building them again.
-    built = subprocess.check_output(["cargo", "build", "--frozen", "--lib", "--message-format=json"], cwd=ROOT)
+    built = subprocess.check_output(["cargo", "build", "--frozen", "--examples", "--message-format=json"], cwd=ROOT)
     artifacts = [each for each in map(json.loads, built.splitlines()) if each["reason"] == "compiler-artifact"]
     libraries = {each["target"]["name"]: Path(each["filenames"][0]) for each in artifacts}
     crates = [f"--extern={name}={libraries[name]}" for name in ["orderlymq", "tokio"]]

@@ -70,7 +70,7 @@ def test_a_stock_selector_agrees_with_the_key_hash_that_is_named_for_it(broker, 
 def test_the_random_selector_and_plain_sends_reach_every_queue(broker):
     producer = broker.producer("java5")
     assert {producer.send(Message("k", b"x", selector="random")).queue for _ in range(100)} == {0, 1, 2, 3}
-    assert {producer.send(Message(None, b"x")).queue for _ in range(4)} == {0, 1, 2, 3}
+    assert {producer.send(Message(None, b"x")).queue for _ in range(100)} == {0, 1, 2, 3}
 
 
 @pytest.mark.apache

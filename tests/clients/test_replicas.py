@@ -1,5 +1,7 @@
 """Stock clients learn of a new leader too late, so the replica that they dialled has to hide the change."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from frames import Code
 from orders import Traffic, assert_in_order
@@ -33,6 +35,17 @@ def test_order_holds_through_the_leader_s_death(replicas, client):
         leader.kill()
         traffic.wait_for_more()
     assert_in_order(traffic.sent, consumer, repeats=True)
+
+
+def test_a_long_poll_at_a_follower_is_answered_by_the_next_leader(replicas):
+    leader, follower, other = replicas
+    with ThreadPoolExecutor(1) as pool:
+        poll = pool.submit(follower.receive)
+        wait_for("the poll", lambda: follower.report().get("members"))
+        leader.kill()
+        send = {"messages": [{"id": "1", "body": "late"}]}
+        wait_for("a leader", lambda: other.http("/v1/topics/orders/send", send)[0] == 200)
+        assert [(message["body"], message["attempt"]) for message in poll.result()] == [("late", 1)]
 
 
 def test_a_route_keeps_its_shape_while_there_is_no_leader(replicas):

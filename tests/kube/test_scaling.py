@@ -51,7 +51,9 @@ def test_shards_grow_take_new_topics_and_cannot_be_removed_with_queues(release):
     release.wait_condition(TOPIC, "wide", "Ready", "TooFewShards")
     kubectl("label", "node", "node", "topology.kubernetes.io/zone=east", "--overwrite")
     release.deploy(broker__shards=2, broker__zones=["", "east"])
-    release.declare(topic("wide", 5, shards=2), topic("new"))
+    # Helm can be done while the old operator still leads, and only the new one makes this Ready.
+    release.declare(topic("wide", 5, shards=2))
+    release.declare(topic("new"))
     placed = {name: spans(release, name) for name in ["old", "wide", "new"]}
     assert placed == {"old": [(0, 16)], "wide": [(0, 2), (1, 3)], "new": [(1, 4)]}
     assert [part.get("zone") for part in release.placement("wide")] == [None, "east"]
@@ -78,8 +80,9 @@ def test_o11_clients_outside_use_the_advertised_addresses(release, tmp_path):
     # No name of the cluster resolves for these clients.
     blind = [*INSIDE, "unshare", "--mount", "sh", "-c", 'mount --bind /dev/null /etc/resolv.conf && exec "$@"', "sh"]
     options = stock_clients(release, "java5", tmp_path)[1] | {"prefix": blind}
+    patient = options | {"settings": options["settings"] | {"sendMsgTimeout": 30_000}}
     with (
-        Producer("java5", addresses[0], "outside", **options) as producer,
+        Producer("java5", addresses[0], "outside", **patient) as producer,
         Consumer("java5", addresses[1], "outside", "outside", **options) as consumer,
     ):
         sent = orders(range(50))

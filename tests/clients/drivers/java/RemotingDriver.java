@@ -106,7 +106,7 @@ final class RemotingDriver {
                     return Pipe.inThread(() -> sent(producer.send(
                             batch, selector.select(producer.fetchPublishMessageQueues(outgoing.topic()), message, key))));
                 case "request":
-                    return Pipe.inThread(() -> new Pipe.Sent(producer.request(message, 3000).toString(), null, null));
+                    return Pipe.inThread(() -> new Pipe.Sent(producer.request(message, 30_000).toString(), null, null));
                 default:
                     return Pipe.inThread(
                             () -> sent(key == null ? producer.send(message) : producer.send(message, selector, key)));

@@ -14,6 +14,9 @@ import (
 	"drivers/pipe"
 )
 
+// On a busy machine, the default of 3 s can run out while a client starts.
+const requestTimeout = 10 * time.Second
+
 func main() {
 	pipe.Serve(func(options pipe.Options) (pipe.Client, error) {
 		config := &rocketmq.Config{Endpoint: options.Address, NameSpace: options.Namespace, ConsumerGroup: options.Group,
@@ -35,6 +38,7 @@ func startProducer(config *rocketmq.Config, topic string) (pipe.Client, error) {
 	if err != nil {
 		return pipe.Client{}, err
 	}
+	client.SetRequestTimeout(requestTimeout)
 	send := func(outgoing pipe.Outgoing) (pipe.Sent, error) {
 		message := &rocketmq.Message{Topic: outgoing.Topic, Body: outgoing.Body}
 		message.SetKeys(outgoing.SearchKeys...)
@@ -68,6 +72,7 @@ func startPush(config *rocketmq.Config, subscription map[string]*rocketmq.Filter
 	if err != nil {
 		return pipe.Client{}, err
 	}
+	client.SetRequestTimeout(requestTimeout)
 	return pipe.Client{Stop: client.GracefulStop}, client.Start()
 }
 
@@ -75,6 +80,7 @@ func startSimple(config *rocketmq.Config, subscription map[string]*rocketmq.Filt
 	client, err := rocketmq.NewSimpleConsumer(config, rocketmq.WithSimpleAwaitDuration(5*time.Second),
 		rocketmq.WithSimpleSubscriptionExpressions(subscription))
 	if err == nil {
+		client.SetRequestTimeout(requestTimeout)
 		err = client.Start()
 	}
 	if err != nil {
