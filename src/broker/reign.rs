@@ -263,18 +263,14 @@ impl Reign {
         address: SocketAddr,
         listener: impl Fn(&str) + Send + Sync + 'static,
     ) -> impl Send + Sync + 'static {
-        struct Stop(Arc<Mutex<FxHashMap<SocketAddr, Listener>>>, SocketAddr, Listener);
-        impl Drop for Stop {
-            fn drop(&mut self) {
-                let mut listeners = self.0.lock();
-                if listeners.get(&self.1).is_some_and(|listener| Arc::ptr_eq(listener, &self.2)) {
-                    listeners.remove(&self.1);
-                }
-            }
-        }
         let listener: Listener = Arc::new(listener);
         self.listeners.lock().insert(address, listener.clone());
-        Stop(self.listeners.clone(), address, listener)
+        scopeguard::guard(self.listeners.clone(), move |listeners| {
+            let mut listeners = listeners.lock();
+            if listeners.get(&address).is_some_and(|current| Arc::ptr_eq(current, &listener)) {
+                listeners.remove(&address);
+            }
+        })
     }
 }
 

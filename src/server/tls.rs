@@ -17,10 +17,7 @@ use tokio_rustls::{
 };
 
 use super::{Security, reloading::Reloading};
-use crate::wire::{Stream, crypto};
-
-/// The name in every replica's own certificate.
-const PEER_NAME: &str = "orderlymq-peer";
+use crate::wire::{PEER_NAME, Stream, crypto};
 
 /// Stock Java and Go gRPC clients insist on TLS by default, and take any certificate.
 static SELF_SIGNED: LazyLock<Arc<CertifiedKey>> = LazyLock::new(|| {

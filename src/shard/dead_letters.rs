@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{
     Change, Result, State, Turn,
-    group::{GroupId, Role},
+    group::GroupId,
     lane::{Failure, Hold, LaneId, OpenKey},
     members::owner_of,
     progress::unit_of,
@@ -277,12 +277,8 @@ impl Turn<'_> {
         }
         let open = self.state.lane(id).open[&key].clone();
         let holder = lease.map(|lease| (lease.member, lease.token)).or(open.out().map(|out| (out.member, out.token)));
-        let group = self.state.group_mut(id.group);
-        if let Some((member, token)) = holder
-            && matches!(group.members[&member].role, Role::Resident { .. })
-        {
-            group.live_member(member).revoked.push((token, offset));
-            self.wake(id.group);
+        if let Some((member, token)) = holder {
+            self.revoke(id.group, member, (token, offset));
         }
         let skipped =
             Failure { offset, attempts: 0, crashes: 0, error: "skipped by hand".into(), since: self.now.wall };

@@ -56,6 +56,13 @@ pub(super) struct Round {
     pub handouts: Vec<Handout>,
 }
 
+impl Round {
+    /// Whether another message may go out by key.
+    pub fn has_room(&self) -> bool {
+        self.keys > 0 && !self.reply.is_spent()
+    }
+}
+
 fn reply_allowance() -> Allowance {
     Allowance { messages: limits::BATCH_MESSAGES, bytes: limits::REPLY_BYTES as u64 / 4 }
 }
@@ -151,10 +158,14 @@ impl Turn<'_> {
         queues.rotate_left(first);
         let (mut failure, mut rotation) = (None, first + 1);
         for (at, (queue, filter)) in queues.into_iter().enumerate() {
-            let had_room = !round.reply.is_spent() && round.keys > 0;
+            let had_room = round.has_room();
+            // A resident may still have leases to be recalled.
+            if !had_room && round.visit.is_some() {
+                break;
+            }
             // One unreadable queue must not stop the others.
             failure = self.serve_lane(LaneId { group: id, queue }, filter, &mut round).err().or(failure);
-            if had_room && (round.reply.is_spent() || round.keys == 0) {
+            if had_room && !round.has_room() {
                 rotation = first + at + 1;
             }
         }

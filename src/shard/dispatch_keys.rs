@@ -15,10 +15,9 @@ use crate::model::{IndexEntry, KeyId, Offset, Ordering, QueueId, TagFilter, limi
 impl Turn<'_> {
     /// Gives a visitor the first message of a queue that keeps its order.
     pub(super) fn hand_out_head(&mut self, id: LaneId, filter: &TagFilter, round: &mut Round) -> Result<()> {
-        if round.keys == 0 || round.reply.is_spent() {
+        if !round.has_room() {
             return Ok(());
         }
-
         let (lane, from) = (self.state.lane(id), self.resume_at(id));
         let mut picked = self.pick(id, true, from, filter, Allowance::ONE)?;
         while picked.messages.is_empty() && picked.next < lane.cursor {
@@ -60,7 +59,7 @@ impl Turn<'_> {
         round: &mut Round,
     ) -> Result<()> {
         let (mut after, mut budget) = ((0, 0), SCAN_BUDGET);
-        while round.keys > 0 && !round.reply.is_spent() {
+        while round.has_room() {
             let lane = self.state.lane(id);
             let Some(&(lowest, key)) = lane.by_hold.ready.range(after..).next() else {
                 return if round.draining && !self.is_retry_queue(id.queue) {

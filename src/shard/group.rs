@@ -13,8 +13,10 @@ use super::{
     stock_members::SILENCE_LIMIT,
 };
 use crate::{
-    model::{GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, Start, TagFilter, Token, TopicId},
-    wire::{Language, report::Totals},
+    model::{
+        GroupConfig, KeyId, Language, MessageModel, Millis, Offset, Ordering, QueueId, Start, TagFilter, Token, TopicId,
+    },
+    wire::report::Totals,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -73,8 +75,16 @@ pub struct Member {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) enum Role {
-    Resident { instance: u64, attempt: u64 },
-    Visitor { renews: bool },
+    Resident {
+        instance: u64,
+        attempt: u64,
+        /// Its latest deliveries that were skipped by hand. It may lose its connection before it hears of them.
+        #[serde(default)]
+        revoked: Vec<(Token, Offset)>,
+    },
+    Visitor {
+        renews: bool,
+    },
     Stock(Stock),
 }
 

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     model::{
-        MessageModel, Millis, Ordering, Outcome, Refusal,
+        MessageModel, Millis, Offset, Ordering, Outcome, Refusal,
         RefusalKind::{Busy, Conflict, Stale},
         TagFilter, Token, limits, names,
     },
@@ -30,6 +30,8 @@ const FILTER_GRACE: Millis = 5_000;
 /// How long a broadcasting group keeps the progress of a member that is away, and for how many.
 const AWAY_LIMIT: Millis = 24 * 3_600_000;
 const AWAY_MEMBERS: usize = 100;
+/// More than anyone skips by hand while a member reconnects.
+const REVOCATIONS_KEPT: usize = 256;
 
 /// No group's name has a space, so this cannot be one.
 fn own_group_name(group: &str, member: &str) -> String {
@@ -134,21 +136,23 @@ impl Turn<'_> {
     pub fn join(&mut self, request: Join, address: SocketAddr) -> Result<Joined> {
         let (group, subscriptions) =
             self.admit(&request.group, &request.member, &request.subscriptions, Ordering::Queue)?;
-        let role = Role::Resident { instance: request.instance, attempt: request.attempt };
-        match self.holder_of_name(group, &request.member).map(|other| &other.role) {
-            Some(&Role::Resident { instance, attempt })
+        let holding: BTreeSet<Token> = request.holding.into_iter().collect();
+        let revoked = match self.holder_of_name(group, &request.member).map(|other| &other.role) {
+            Some(&Role::Resident { instance, attempt, .. })
                 if instance == request.instance && attempt > request.attempt =>
             {
                 return Err(Stale.because("the member has joined again since it made this request"));
             }
-            Some(Role::Resident { instance, .. }) if *instance == request.instance => {}
+            Some(Role::Resident { instance, revoked, .. }) if *instance == request.instance => {
+                revoked.iter().filter(|(token, _)| holding.contains(token)).copied().collect()
+            }
             Some(_) => return Err(name_taken(&request.member)),
-            None => {}
-        }
+            None => Vec::new(),
+        };
+        let role = Role::Resident { instance: request.instance, attempt: request.attempt, revoked: revoked.clone() };
         let config = self.state.groups[&self.state.head_of(group)].config.clone();
         let id =
             self.put_member(group, Member { name: request.member, role, address, subscriptions, lease: config.lease })?;
-        let holding: BTreeSet<Token> = request.holding.into_iter().collect();
         let kept = self.free_grants(group, id, |token| !holding.contains(&token));
         self.live.last_session += 1;
         // Only the member knows its instance, so another cannot guess its session.
@@ -156,9 +160,20 @@ impl Turn<'_> {
         let live = self.state.group_mut(group).live_member(id);
         // The member may still be acting on an earlier, longer lease if this reply is lost.
         live.expires_at = live.expires_at.max(self.now.steady + config.lease);
-        (live.session, live.served_at, live.recalled) = (session, self.now.steady, Vec::new());
+        (live.session, live.served_at) = (session, self.now.steady);
+        (live.recalled, live.revoked) = (Vec::new(), Vec::new());
         self.wake(group);
-        Ok(Joined { session, config, lost: holding.into_iter().filter(|token| !kept.contains(token)).collect() })
+        Ok(Joined { session, config, lost: holding.difference(&kept).copied().collect(), revoked })
+    }
+
+    /// Tells a resident to cancel the handler of a delivery. Other members have no way to hear it.
+    pub(super) fn revoke(&mut self, group: GroupId, id: MemberId, delivery: (Token, Offset)) {
+        let mut member = self.state.groups[&group].members[&id].clone();
+        let Role::Resident { revoked, .. } = &mut member.role else { return };
+        revoked.drain(..revoked.len().saturating_sub(REVOCATIONS_KEPT - 1));
+        revoked.push(delivery);
+        self.emit(Change::Member { group, id, member });
+        self.state.group_mut(group).live_member(id).revoked.push(delivery);
     }
 
     /// Frees a member's grants at no cost in attempts. Returns the tokens of the rest, whose runs end here.

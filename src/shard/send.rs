@@ -6,7 +6,7 @@ use super::{Change, RESEND_WINDOW, Result, Sabotage, Turn};
 use crate::{
     model::{
         Message, Millis, Offset, QueueId, QueueNumber, Refusal,
-        RefusalKind::{Busy, Full, OutOfSequence, Stale, Unsupported},
+        RefusalKind::{Busy, Conflict, Full, OutOfSequence, Stale, Unsupported},
         Stamp, TopicId, Traits, WhenFull, key_id, limits, names, properties, tag_hash,
     },
     wire::native::{Send, SendNumber},
@@ -28,17 +28,22 @@ pub(super) struct Facts<'a> {
 
 impl<'a> Facts<'a> {
     pub fn of(message: &'a Message) -> Self {
-        let mut facts = Self::default();
+        let (mut facts, mut go_key) = (Self::default(), None);
         for (name, value) in message.properties.raw_pairs().filter(|(_, value)| !value.is_empty()) {
             match name {
-                _ if name == properties::KEY.as_bytes() => facts.key = value,
-                _ if name == properties::GO_KEY.as_bytes() && facts.key.is_empty() => facts.key = value,
-                _ if name == properties::TAG.as_bytes() => facts.tag = value,
+                _ if name == properties::KEY.as_bytes() && facts.key.is_empty() => facts.key = value,
+                _ if name == properties::GO_KEY.as_bytes() => go_key = go_key.or(Some(value)),
+                _ if name == properties::TAG.as_bytes() && facts.tag.is_empty() => facts.tag = value,
                 _ if name == properties::ID.as_bytes() => facts.has_id = true,
-                b"TRAN_MSG" if value == b"true" => facts.unsupported = Some("transactional messages"),
-                b"REPLY_TO_CLIENT" => facts.unsupported = Some("request-reply messages"),
+                _ if name == properties::TRANSACTION.as_bytes() && value == b"true" => {
+                    facts.unsupported = Some("transactional messages")
+                }
+                _ if name == properties::REPLY_TO.as_bytes() => facts.unsupported = Some("request-reply messages"),
                 _ => facts.asks_delay |= properties::DELAYS.iter().any(|delay| delay.as_bytes() == name),
             }
+        }
+        if facts.key.is_empty() {
+            facts.key = go_key.unwrap_or_default();
         }
         if message.system_flag & TRANSACTION_FLAGS != 0 {
             facts.unsupported = Some("transactional messages");
@@ -123,6 +128,15 @@ impl Turn<'_> {
     }
 
     pub fn send_request(&mut self, request: &Send) -> Result<Vec<Offset>> {
+        if let Some(config) = self.state.topic_ids.get(&request.topic).map(|id| &self.state.topics[id].config)
+            && !names::is_system_topic(&config.name)
+            && request.placed_by != (config.placement.queues(), config.key_hash)
+        {
+            return Err(Conflict.because(format!(
+                "topic {} was made anew with other queues or another keyHash, so its keys have moved; start a new producer",
+                config.name
+            )));
+        }
         let places = self.send(&request.topic, request.number, &request.messages)?;
         Ok(places.into_iter().map(|place| place.map_or(Send::DELAYED, |(_, offset)| offset)).collect())
     }

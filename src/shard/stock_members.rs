@@ -13,11 +13,11 @@ use super::{
     members::filter_clash,
 };
 use crate::{
+    model::Language,
     model::{
         GroupConfig, MessageModel, Millis, Ordering, QueueNumber, Refusal, RefusalKind::Conflict, Start, TagFilter,
         limits, names,
     },
-    wire::Language,
 };
 
 /// Stock clients send a heartbeat every 30 s.

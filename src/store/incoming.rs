@@ -49,10 +49,6 @@ impl Store {
 }
 
 impl Incoming {
-    pub fn start(&self) -> Position {
-        self.start
-    }
-
     /// The position to send from.
     pub fn next(&self) -> Position {
         self.next

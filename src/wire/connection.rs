@@ -70,11 +70,6 @@ impl Connection {
         async move { Ok(R::decode_reply(&reply.await?)?) }
     }
 
-    /// Queues a frame that gets no reply.
-    pub fn tell(&self, frame: Frame) {
-        self.shared.outbox.send(&frame.one_way());
-    }
-
     fn start(&self, encode: impl FnOnce(i32, &mut Vec<u8>)) -> Reply {
         let (sender, reply) = oneshot::channel();
         let mut calls = self.shared.calls.lock();

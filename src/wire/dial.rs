@@ -16,6 +16,9 @@ use tokio_rustls::{
     },
 };
 
+/// The name in every replica's own certificate.
+pub const PEER_NAME: &str = "orderlymq-peer";
+
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}

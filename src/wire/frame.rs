@@ -7,7 +7,10 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::Fields;
-use crate::model::limits::{FRAME_BYTES, HEADER_BYTES, KIB};
+use crate::model::{
+    Language,
+    limits::{FRAME_BYTES, HEADER_BYTES, KIB},
+};
 
 const REPLY_FLAG: i32 = 1;
 const ONE_WAY_FLAG: i32 = 2;
@@ -19,18 +22,6 @@ pub enum Encoding {
     Json = 0,
     #[default]
     Binary = 1,
-}
-
-/// The sender's client library, as far as it changes what we must assume of it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum Language {
-    Java = 0,
-    Cpp = 1,
-    Go = 9,
-    #[default]
-    #[serde(other)]
-    Other = 7,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -111,12 +102,12 @@ impl Frame {
     /// A copy that does not keep the buffer alive that this frame was read into.
     pub fn detached(&self) -> Self {
         let copy = Bytes::copy_from_slice;
-        Self { fields: Fields(copy(&self.fields.0)), body: copy(&self.body), remark: String::new(), ..*self }
+        Self { fields: Fields(copy(&self.fields.0)), body: copy(&self.body), remark: self.remark.clone(), ..*self }
     }
 
     /// The memory that this frame holds, roughly.
     pub fn size(&self) -> usize {
-        self.body.len() + self.fields.0.len() + 256
+        self.body.len() + self.fields.0.len() + self.remark.len() + 256
     }
 
     pub fn encode(&self, out: &mut Vec<u8>) {

@@ -68,6 +68,13 @@ pub struct Route {
     pub shards: Vec<ShardAddress>,
 }
 
+impl Route {
+    /// For [`Send::placed_by`].
+    pub fn placed_by(&self) -> (QueueNumber, KeyHash) {
+        (self.placement.queues(), self.key_hash)
+    }
+}
+
 /// A group's settings, or those that it would get on first use by a visitor.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FindGroup {
@@ -81,6 +88,8 @@ pub struct FindGroup {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Send {
     pub topic: String,
+    /// The number of queues and the hash that the sender goes by. A topic that has others refuses with `Conflict`.
+    pub placed_by: (QueueNumber, KeyHash),
     pub number: Option<SendNumber>,
     pub messages: Vec<(QueueNumber, Message)>,
 }
@@ -137,6 +146,8 @@ pub struct Joined {
     pub config: GroupConfig,
     /// The tokens of `holding` that are no longer the member's. It must start nothing under them.
     pub lost: Vec<Token>,
+    /// As [`Received::revoked`], for the tokens of `holding`.
+    pub revoked: Vec<(Token, Offset)>,
 }
 
 /// Renews all of a member's leases. `Stale` if they have run out, or if the group's lease or handler

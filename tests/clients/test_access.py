@@ -91,7 +91,7 @@ def test_every_native_request_is_guarded(broker):
     # A request ignores the fields that are meant for the others.
     body = dict.fromkeys(numbers.split(), 1) | {name: [] for name in ["messages", "holding", "outcomes", "release"]}
     body |= {"topic": "orders", "group": "billing", "member": "m", "renews": False, "receipt": receipt}
-    body |= {"subscription": subscription, "subscriptions": [subscription]}
+    body |= {"subscription": subscription, "subscriptions": [subscription], "placed_by": [4, "JavaString"]}
     assert len(codes) > 25
     for name, code in codes.items():
         for user, words in refusals(name not in open_to_users).items():

@@ -101,6 +101,24 @@ async fn skipping_a_message_cancels_its_hung_handler() {
 }
 
 #[tokio::test]
+async fn a_skip_reaches_a_consumer_that_was_cut_off_until_the_broker_restarted() {
+    for ordering in ORDERED {
+        let mut shard = Shard::lone(1, failing(ordering, 16, OnExhausted::ParkKey)).await;
+        let (producer, mut a) = (shard.producer().await, Puppet::start(shard.consumer("a").concurrency(1)).await);
+        send_all(&producer, ["k1"]).await;
+        a.expect("k1").await.end(Err(Failure::retry("declined")));
+        let _hung = a.expect("k1").await;
+        shard.network.block(shard.node(0), Node::Client("a"));
+        shard.orderly("group skip billing --topic orders --queue 0 --offset 0").await;
+        shard.restart(0);
+        shard.network.sever(Node::Client("a"));
+        shard.network.heal();
+        shard.orderly("dlq redrive billing --key k").await;
+        a.finish(["k1"]).await;
+    }
+}
+
+#[tokio::test]
 async fn a_panic_and_a_timeout_each_cost_an_attempt() {
     let config = GroupConfig { handler_timeout: Some(100), ..failing(Ordering::Queue, 1, OnExhausted::DeadLetter) };
     let shard = Shard::lone(1, config).await;

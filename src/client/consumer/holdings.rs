@@ -1,6 +1,9 @@
 //! What a member holds on one shard: its grants, the workers that use them, and their unreported outcomes.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, watch};
@@ -13,7 +16,7 @@ use super::{
 };
 use crate::{
     model::{Offset, Outcome, QueueNumber, Token},
-    wire::native::{self, Batch, Received},
+    wire::native::{self, Batch, Joined, Received},
 };
 
 type Worker = AbortOnDropHandle<()>;
@@ -43,6 +46,8 @@ struct Run {
     token: Token,
     batches: mpsc::UnboundedSender<Vec<native::Delivery>>,
     worker: Worker,
+    /// The offset that this worker, or the earlier one that it waits for, has come to.
+    at: Arc<AtomicU64>,
 }
 
 /// Reports a worker's end, also if it is cancelled.
@@ -94,14 +99,22 @@ impl Holdings {
         let run = match self.runs.remove(&queue) {
             Some(run) if run.token == batch.token => run,
             earlier => {
-                earlier.iter().for_each(|run| self.stop_run(run.token));
+                let first = batch.deliveries.first().map_or(0, |delivery| delivery.stored.offset);
+                if let Some(run) = &earlier {
+                    self.stop_run(run.token);
+                    // The group has got past that handler's message without it. If it hangs, so would the queue.
+                    if run.at.load(Relaxed) < first {
+                        run.worker.abort();
+                    }
+                }
+                let at = earlier.as_ref().map_or_else(Arc::default, |run| run.at.clone());
                 let grant = self.grant(&batch);
                 self.held
                     .insert(batch.token, Held { grant: grant.clone(), run: true, working: 1, singles: Vec::new() });
                 let (batches, receiver) = mpsc::unbounded_channel();
-                let worker = self
-                    .spawn(batch.token, earlier.map(|run| run.worker), async move { grant.handle_run(receiver).await });
-                Run { token: batch.token, batches, worker }
+                let work = grant.handle_run(receiver, at.clone());
+                let worker = self.spawn(batch.token, earlier.map(|run| run.worker), work);
+                Run { token: batch.token, batches, worker, at }
             }
         };
         // The broker bounds what is in this channel. It is closed if the run has ended.
@@ -180,7 +193,8 @@ impl Holdings {
     }
 
     /// A new session continues no run, and `lost` are no longer ours.
-    pub fn rejoined(&mut self, lost: &[Token]) {
+    pub fn rejoined(&mut self, Joined { lost, revoked, .. }: &Joined) {
+        revoked.iter().for_each(|&(token, offset)| self.cancel(token, offset));
         self.held.keys().for_each(|token| self.stop_run(*token));
         self.overdue.retain(|_, worker| !worker.is_finished());
         for token in lost {

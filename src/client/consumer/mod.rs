@@ -25,9 +25,9 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{CallError, Client, producer::random};
+use super::{CallError, Client};
 use crate::{
-    model::{Refusal, ShardNumber, TagFilter, limits, names},
+    model::{Refusal, ShardNumber, TagFilter, limits, names, random_id},
     wire::native::Subscription,
 };
 
@@ -89,7 +89,7 @@ impl ConsumerBuilder {
     /// Joins the group and calls `handler` for each message, until the consumer is shut down or dropped.
     ///
     /// A handler that panics, or runs past the group's `handlerTimeout`, fails its attempt. Once this has returned,
-    /// the consumer rides out every outage and refusal, and logs them as warnings.
+    /// the consumer rides out every outage and refusal, and warns of those that last.
     pub async fn start<F>(self, handler: impl Fn(Delivery) -> F + Send + Sync + 'static) -> Result<Consumer, CallError>
     where
         F: Future<Output = Result<(), Failure>> + Send + 'static,
@@ -99,7 +99,7 @@ impl ConsumerBuilder {
             return Err(Refusal::invalid("a consumer needs a topic to subscribe to and a concurrency above 0").into());
         }
         Refusal::past_limit("concurrent handlers", concurrency as usize, limits::BATCH_MESSAGES)?;
-        let instance = random();
+        let instance = random_id();
         let host = || std::env::var("HOSTNAME").unwrap_or_else(|_| "consumer".into());
         let name = name.unwrap_or_else(|| format!("{}-{:08x}", host(), instance as u32));
         names::check_group(&group)?;

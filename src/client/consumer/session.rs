@@ -30,6 +30,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(25);
 /// After a refusal that someone must put right, such as a deleted topic.
 const REFUSED_PAUSE: Duration = Duration::from_secs(1);
 const LEAVE_PATIENCE: Duration = Duration::from_secs(5);
+/// An election or a rolling restart is over within this time, and is no cause for a warning.
+const USUAL_OUTAGE: Duration = Duration::from_secs(3);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 const RENEWALS_PER_LEASE: u32 = 4;
 
@@ -40,6 +42,8 @@ pub struct Session {
     holdings: Holdings,
     events: mpsc::UnboundedReceiver<Event>,
     joins: u64,
+    /// When the last session ended, unless another has begun.
+    outside_since: Option<Instant>,
     /// Told how the first joining went.
     starter: Option<mpsc::UnboundedSender<Result<(), CallError>>>,
 }
@@ -60,7 +64,7 @@ impl Session {
     ) -> Self {
         let (sender, events) = mpsc::unbounded_channel();
         let holdings = Holdings::new(member.clone(), sender);
-        Self { member, shard, subscriptions, holdings, events, joins: 0, starter: Some(starter) }
+        Self { member, shard, subscriptions, holdings, events, joins: 0, outside_since: None, starter: Some(starter) }
     }
 
     pub async fn run(mut self) -> Result<(), CallError> {
@@ -97,8 +101,13 @@ impl Session {
             if !passing || Instant::now() >= start_by {
                 self.tell_starter(Err(error.clone()));
             }
-            if self.starter.is_none() && Instant::now() >= quiet_until {
-                tracing::warn!(group = self.member.group, shard = self.shard, %error, "joining the group again");
+            let since = *self.outside_since.get_or_insert_with(|| {
+                tracing::info!(group = self.member.group, shard = self.shard, %error, "joining the group again");
+                Instant::now()
+            });
+            let unusual = !passing || since.elapsed() >= USUAL_OUTAGE;
+            if unusual && self.starter.is_none() && Instant::now() >= quiet_until {
+                tracing::warn!(group = self.member.group, shard = self.shard, %error, "cannot join the group yet");
                 quiet_until = Instant::now() + WARNING_INTERVAL;
             }
             sleep(if passing { RETRY_PAUSE } else { REFUSED_PAUSE }).await;
@@ -199,8 +208,9 @@ impl Session {
         let joined = connection.request(&join).await?;
         let lease = Duration::from_millis(joined.config.lease);
         let handler_timeout = joined.config.handler_timeout.map(Duration::from_millis);
-        self.holdings.rejoined(&joined.lost);
+        self.holdings.rejoined(&joined);
         self.holdings.lease.send_replace(Lease { until: sent_at + trusted(lease), handler_timeout });
+        self.outside_since = None;
         self.tell_starter(Ok(()));
         Ok((joined.session, lease))
     }

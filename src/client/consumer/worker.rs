@@ -1,6 +1,14 @@
 //! Calls the handler: for a leased queue's messages one after another, or for a single delivery.
 
-use std::{any::Any, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -48,10 +56,15 @@ impl Grant {
     }
 
     /// Handles a queue's messages in order, until one fails or the grant is stopped.
-    pub async fn handle_run(&self, mut batches: mpsc::UnboundedReceiver<Vec<native::Delivery>>) {
+    pub async fn handle_run(
+        self: Arc<Self>,
+        mut batches: mpsc::UnboundedReceiver<Vec<native::Delivery>>,
+        at: Arc<AtomicU64>,
+    ) {
         while let Some(Some(batch)) = self.stop.run_until_cancelled(batches.recv()).await {
             for delivery in batch {
                 let offset = delivery.stored.offset;
+                at.store(offset, Relaxed);
                 let Some(outcome) = self.attempt(delivery).await else { return };
                 let failed = outcome != Outcome::Done;
                 self.report(offset, outcome);

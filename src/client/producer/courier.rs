@@ -8,12 +8,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::{
     SendError,
     backlog::{Backlog, Caller},
-    random,
 };
 use crate::{
     client::{CallError, Client},
-    model::{Offset, RefusalKind, ShardNumber, limits},
-    wire::native::{Send, SendNumber},
+    model::{KeyHash, Offset, QueueNumber, RefusalKind, ShardNumber, limits, random_id},
+    wire::native::{Route, Send, SendNumber},
 };
 
 /// With this many batches unanswered, messages gather until one is answered or they fill a batch.
@@ -23,6 +22,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 pub struct Courier {
     client: Client,
     topic: String,
+    placed_by: (QueueNumber, KeyHash),
     shard: ShardNumber,
     backlog: Arc<Backlog>,
     /// The number of the next batch.
@@ -38,9 +38,9 @@ struct Batch {
 }
 
 impl Courier {
-    pub fn new(client: Client, topic: String, shard: ShardNumber, backlog: Arc<Backlog>) -> Self {
-        let number = SendNumber { producer: random(), epoch: 0, sequence: 0, confirmed: 0 };
-        Self { client, topic, shard, backlog, number, unanswered: VecDeque::new() }
+    pub fn new(client: Client, topic: String, route: &Route, shard: ShardNumber, backlog: Arc<Backlog>) -> Self {
+        let number = SendNumber { producer: random_id(), epoch: 0, sequence: 0, confirmed: 0 };
+        Self { client, topic, placed_by: route.placed_by(), shard, backlog, number, unanswered: VecDeque::new() }
     }
 
     pub async fn run(mut self) {
@@ -111,7 +111,8 @@ impl Courier {
             return None;
         }
         let (messages, callers) = self.backlog.take_batch(self.unanswered.len() >= EAGER_BATCHES)?;
-        let request = Send { topic: self.topic.clone(), number: Some(self.number), messages };
+        let request =
+            Send { topic: self.topic.clone(), placed_by: self.placed_by, number: Some(self.number), messages };
         self.number.sequence += 1;
         self.unanswered.push_back(Batch { request, callers, in_doubt: false });
         self.unanswered.back().map(|batch| &batch.request)

@@ -24,7 +24,7 @@ pub use selector::Selector;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{CallError, Client};
-use crate::model::{MessageId, Offset, QueueNumber, Refusal, limits::MIB};
+use crate::model::{MessageId, Offset, QueueNumber, Refusal, limits::MIB, random_id};
 
 /// Sets up a [`Producer`]. Made by [`Client::producer`].
 #[must_use]
@@ -58,10 +58,10 @@ impl ProducerBuilder {
         let mut backlogs = Vec::new();
         for (shard, queues) in route.placement.ranges() {
             let backlog = Arc::new(Backlog::new(buffer_bytes));
-            tokio::spawn(Courier::new(client.clone(), topic.clone(), shard, backlog.clone()).run());
+            tokio::spawn(Courier::new(client.clone(), topic.clone(), &route, shard, backlog.clone()).run());
             backlogs.push((queues.end, backlog));
         }
-        let (id_prefix, timeout) = (random(), client.timeout);
+        let (id_prefix, timeout) = (random_id(), client.timeout);
         Ok(Producer(Arc::new(Shared { chooser, backlogs, id_prefix, next_id: AtomicU64::new(0), timeout })))
     }
 }
@@ -143,11 +143,6 @@ impl Drop for Shared {
     fn drop(&mut self) {
         self.backlogs.iter().for_each(|(_, backlog)| backlog.close());
     }
-}
-
-/// A number that no other producer has. `fastrand` seeds itself from the clock, so two pods could agree.
-pub(super) fn random() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
 }
 
 /// A submitted message. Await it for the outcome; it is sent whether you do or not.

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use super::{Message, random};
+use super::Message;
 use crate::{
-    model::{KeyHash, QueueNumber, Refusal},
+    model::{KeyHash, QueueNumber, Refusal, random_id},
     wire::native::Route,
 };
 
@@ -63,7 +63,7 @@ impl Chooser {
             }
             _ => (0..route.placement.queues()).collect(),
         };
-        let keyless = (random() % candidates.len() as u64) as QueueNumber;
+        let keyless = (random_id() % candidates.len() as u64) as QueueNumber;
         Ok(Self { selector, key_hash: route.key_hash, candidates, keyless })
     }
 

@@ -19,15 +19,14 @@ use rcgen::{
 use super::Release;
 use crate::{
     resources::RELEASE_LABEL,
-    wire::{Credentials, TcpDialer, crypto},
+    wire::{Credentials, PEER_NAME, TcpDialer, crypto},
 };
 
 /// On each StatefulSet, these say how to get into its brokers.
 const AUTH_SECRET_ANNOTATION: &str = "orderlymq.io/auth-secret";
 const TLS_SECRET_ANNOTATION: &str = "orderlymq.io/tls-secret";
 const TLS_NAME_ANNOTATION: &str = "orderlymq.io/tls-name";
-/// The name that replicas expect of each other.
-const PEER_NAME: &str = "orderlymq-peer";
+
 const CERTIFICATE_YEARS: i32 = 20;
 
 type Data = Vec<(&'static str, String)>;

@@ -12,7 +12,10 @@ use super::{
     pending::{Pending, Responder},
     stock,
 };
-use crate::wire::{Fields, Frame, FrameReader, Language, stock::status};
+use crate::{
+    model::Language,
+    wire::{Fields, Frame, FrameReader, stock::status},
+};
 
 /// RocketMQ's number for version 5.3.1. Only later clients cope with the answer.
 const LAST_UNMOVABLE_VERSION: i32 = 475;

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Sends that are taken and not yet answered.
-const SEND_BYTES: usize = 8 * MIB;
+const UNANSWERED_BYTES: usize = 8 * MIB;
 /// All connections' read buffers.
 const BUFFER_BYTES: usize = 16 * MIB;
 /// What has arrived of frames that are not whole yet. Past it, one connection at a time finishes its frame.
@@ -51,7 +51,7 @@ pub(super) type Room = OwnedSemaphorePermit;
 impl Default for Load {
     fn default() -> Self {
         let (connections, arriving, finishing) = Default::default();
-        Self(Arc::new(Shared { sends: Arc::new(Semaphore::new(SEND_BYTES)), connections, arriving, finishing }))
+        Self(Arc::new(Shared { sends: Arc::new(Semaphore::new(UNANSWERED_BYTES)), connections, arriving, finishing }))
     }
 }
 
@@ -77,14 +77,14 @@ pub(super) struct Intake {
 impl Intake {
     /// Room for a send, if it need not wait.
     pub fn room_for(&mut self, frame: &Frame) -> Option<Room> {
-        let bytes = frame.size().min(SEND_BYTES);
+        let bytes = frame.size().min(UNANSWERED_BYTES);
         let from_turn = self.turn.as_mut().and_then(|turn| turn.split(bytes));
         from_turn.or_else(|| self.load.0.sends.clone().try_acquire_many_owned(bytes as u32).ok())
     }
 
     /// Waits for room for `frame`, and for the bytes that have arrived `behind` it.
     pub async fn wait_for_turn(&mut self, frame: &Frame, behind: usize) -> io::Result<bool> {
-        let bytes = (frame.size() + 2 * behind).min(SEND_BYTES);
+        let bytes = (frame.size() + 2 * behind).min(UNANSWERED_BYTES);
         self.turn = self.load.0.sends.clone().acquire_many_owned(bytes as u32).await.ok();
         Ok(true)
     }

@@ -122,7 +122,7 @@ pub async fn serve(
             }
         }
         intake.end_turn();
-        if let Upstream::Here(session) = &mut front.upstream {
+        if let (None, Upstream::Here(session)) = (&held, &mut front.upstream) {
             session.caught_up();
         }
         let pending = front.pending.clone();

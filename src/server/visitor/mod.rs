@@ -71,11 +71,12 @@ impl Visit {
     /// all. After an error, a repeat with the same ids stores what is missing.
     pub async fn send(&self, topic: &str, messages: Vec<Message>) -> Result<Vec<(QueueNumber, Offset)>, CallError> {
         let route = self.route(topic).await?;
-        let queues = place(&route, &messages)?;
+        let (queues, placed_by) = (place(&route, &messages)?, route.placed_by());
         let shard_of = |queue| route.placement.shard_of(queue).unwrap_or_default();
         let shares = share(queues.iter().zip(messages).map(|(&queue, message)| (shard_of(queue), (queue, message))));
         let sends = shares.into_iter().map(|(shard, (indexes, messages))| async move {
-            let offsets = self.request(shard, &Send { topic: topic.into(), number: None, messages }).await?;
+            let send = Send { topic: topic.into(), placed_by, number: None, messages };
+            let offsets = self.request(shard, &send).await?;
             Ok::<_, CallError>(indexes.into_iter().zip(offsets))
         });
         let mut places: Vec<_> = queues.iter().map(|&queue| (queue, 0)).collect();

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    model::{MessageModel, Ordering, Quota, RefusalKind, WhenFull},
+    model::{KeyHash, MessageModel, Ordering, Quota, RefusalKind, WhenFull},
     wire::native::{Send, SendNumber},
 };
 
@@ -14,7 +14,12 @@ impl Shard {
         confirmed: u64,
     ) -> std::result::Result<Vec<Offset>, RefusalKind> {
         let number = Some(SendNumber { producer: 7, epoch, sequence, confirmed });
-        let send = Send { topic: TOPIC.into(), number, messages: vec![(0, message("a", "x")); 2] };
+        let send = Send {
+            topic: TOPIC.into(),
+            placed_by: (1, KeyHash::JavaString),
+            number,
+            messages: vec![(0, message("a", "x")); 2],
+        };
         self.turn().send_request(&send).map_err(|refusal| refusal.kind)
     }
 

@@ -70,3 +70,14 @@ async fn a_topic_keeps_its_number_of_queues() {
     assert!(refusal.to_string().contains("queues"), "{refusal}");
     assert_eq!(shard.admin().route(TOPIC).await.unwrap().placement.queues(), 2);
 }
+
+#[tokio::test]
+async fn a_producer_that_outlives_its_topic_cannot_place_keys_by_the_old_queue_count() {
+    let shard = Shard::lone(2, group()).await;
+    let old = shard.producer().await;
+    shard.admin().delete_topic(TOPIC).await.unwrap();
+    shard.admin().declare_topic(TopicConfig::new(TOPIC, 4)).await.unwrap();
+    let refusal = old.send(message("k1")).await.unwrap_err();
+    assert!(refusal.to_string().contains("start a new producer"), "{refusal}");
+    assert_eq!(shard.producer().await.send(message("k1")).await.unwrap().queue, 3);
+}

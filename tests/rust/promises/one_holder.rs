@@ -172,3 +172,18 @@ async fn a_member_that_regains_its_work_waits_for_its_own_overdue_handler() {
         assert!(a.expect("k1").await.done().token() > stale.token());
     }
 }
+
+#[tokio::test]
+async fn an_overdue_handler_is_cancelled_once_its_queue_comes_back_past_its_message() {
+    let shard = Shard::lone(1, short_lease(Ordering::Queue)).await;
+    let (producer, mut a) = (shard.producer().await, shard.puppet("a").await);
+    send_all(&producer, ["k1"]).await;
+    let _hung = a.expect("k1").await;
+    a.member.freeze().await;
+    let mut b = shard.puppet("b").await;
+    b.finish(["k1"]).await;
+    b.leave().await;
+    a.member.thaw();
+    send_all(&producer, ["k2"]).await;
+    a.finish(["k2"]).await;
+}

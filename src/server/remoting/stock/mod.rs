@@ -20,11 +20,12 @@ pub use routes::route_without_leader;
 use super::{pending::Responder, session::Session};
 use crate::{
     fields,
+    model::Language,
     model::{QueueNumber, Refusal, RefusalKind, limits},
     server::access::Rights,
     shard::{State, StockQueue, Turn},
     wire::{
-        Encoding, Fields, Frame, Language, ReplyTo,
+        Encoding, Fields, Frame, ReplyTo,
         stock::{code, status},
     },
 };
@@ -172,7 +173,7 @@ impl Call<'_> {
     }
 
     fn body<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
-        Refusal::past_limit("bytes of JSON", self.frame.body.len(), 2 * limits::MIB)?;
+        Refusal::past_limit("bytes of JSON", self.frame.body.len(), limits::JSON_BYTES)?;
         serde_json::from_slice(&self.frame.body)
             .map_err(|error| Refusal::invalid(format!("malformed JSON body: {error}")))
     }
