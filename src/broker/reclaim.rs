@@ -11,8 +11,8 @@ use crate::{
 
 #[derive(Default)]
 pub struct Reclaimer {
-    /// The checkpoint's position and the watermark at the last step.
-    seen: (u64, u64),
+    /// The checkpoint's position, the watermark and whether the disk was full at the last step.
+    seen: (u64, u64, bool),
     /// What the last compaction left beyond the messages within retention: pinned messages, and files that are mostly live.
     left_over: u64,
     /// How many messages may have been pinned then.
@@ -26,7 +26,7 @@ impl Reclaimer {
         // A compaction goes by the checkpoint. Judged by a later state, one that frees nothing would count as the best
         // that can be done, and no other would follow.
         let (store, (checkpoint, Needed { bytes: live, pinned })) = (&machine.store, machine.published_with_needs());
-        let seen = (checkpoint.position, store.log.watermark());
+        let seen = (checkpoint.position, store.log.watermark(), disk_is_full);
         if self.seen == seen {
             return Ok(());
         }
@@ -42,6 +42,7 @@ impl Reclaimer {
             store.compact(&checkpoint, &Pins::of(store, &state)?, go_on)?;
             (self.left_over, self.pinned) = (dead()?, pinned);
         }
+        store.thin_expired(&checkpoint, disk_is_full, go_on)?;
         self.seen = seen;
         Ok(())
     }

@@ -46,6 +46,13 @@ impl Store {
         }
         Ok(Incoming { disk: self.disk.clone(), pack_bytes: self.log.segment_bytes(), start, next, writer: None })
     }
+
+    /// Gives back the space of a copy that is not needed after all.
+    pub fn drop_incoming(&self) -> Result<()> {
+        disk::list(&*self.disk, FOLDER)?
+            .iter()
+            .try_for_each(|name| disk::remove(&*self.disk, &format!("{FOLDER}/{name}")))
+    }
 }
 
 impl Incoming {
@@ -85,7 +92,8 @@ impl Incoming {
 pub fn finish(disk: &dyn Disk) -> Result<()> {
     let Some(Commit { start, packs, checkpoint }) = sealed::load(disk, COMMIT)? else { return Ok(()) };
     let own = segments::list(disk)?;
-    for part in own.iter().filter(|part| part.base >= start && !part.packed) {
+    // A pack of our own would hide part of one that came in. Those of a first try at this are already in place.
+    for part in own.iter().filter(|part| part.base >= start && !(part.packed && packs.contains(&part.base))) {
         disk::remove(disk, &part.name())?;
     }
     if let Some(last) = own.iter().rfind(|part| part.base < start).filter(|part| !part.packed) {

@@ -64,6 +64,7 @@ impl Store {
     ///
     /// The index then ends at the returned checkpoint. The caller applies the entries that follow.
     pub fn open(disk: Arc<dyn Disk>, segment_bytes: u64, on_damage: OnDamage<'_>) -> Result<(Self, Checkpoint)> {
+        disk::remove(&*disk, spare::SPARE)?;
         incoming::finish(&*disk)?;
         let store = Self::unloaded(disk, segment_bytes);
         let checkpoint = store.load(on_damage)?;

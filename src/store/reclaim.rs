@@ -6,13 +6,16 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::{Checkpoint, Error, QueueExtent, Result, Store, disk, pack::PackWriter, segments::Part};
+use super::{Checkpoint, Error, QueueExtent, Result, Store, disk, index::Chunk, pack::PackWriter, segments::Part};
 use crate::model::{IndexEntry, Offset, Position, QueueId};
 
 /// A file that is less live than this, in percent, is packed. With the slack between two censuses, the log stays
 /// within twice its live messages.
 const PACK_BELOW: u64 = 60;
+const UNFINISHED_PACK: &str = "log/pack.tmp";
 const PAGE: Offset = 8192;
+/// An index file is rewritten only to free this many entries, or the second number on a full disk.
+const WORTH_THINNING: [Offset; 2] = if cfg!(test) { [8, 2] } else { [8192, 256] };
 
 /// Says which messages between a queue's floor and its start are still needed.
 pub trait Liveness {
@@ -46,6 +49,21 @@ impl Store {
             if floors.get(&chunk.0).map_or_else(|| !self.index.is_known(chunk.0), |&floor| chunk.offsets().end <= floor)
             {
                 self.index.remove(chunk)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Frees the expired start of each queue's oldest index file. With many queues, whole files take too long to expire.
+    pub fn thin_expired(&self, checkpoint: &Checkpoint, disk_is_full: bool, go_on: &dyn Fn() -> bool) -> Result<()> {
+        for extent in checkpoint.queues.iter().take_while(|_| go_on()) {
+            let chunk = Chunk::of(extent.queue, extent.floor);
+            let rest = extent.end.min(chunk.offsets().end) - extent.floor;
+            // If an entry this far below the floor is still there, then at least as much would go as stay.
+            let probe = extent.floor.checked_sub(rest.max(WORTH_THINNING[usize::from(disk_is_full)]));
+            let probed = probe.filter(|probe| *probe >= chunk.1).and_then(|probe| self.index.get(extent.queue, probe));
+            if probed.is_some_and(|entry| !entry.is_gap()) {
+                self.index.thin(chunk, extent, |_, _| true)?;
             }
         }
         Ok(())
@@ -108,7 +126,9 @@ impl Store {
         expected: u64,
         live: impl Fn(QueueId, Offset, &IndexEntry) -> bool,
     ) -> Result<()> {
-        let mut writer = PackWriter::create(&*self.disk, "log/pack.tmp", part.base)?;
+        // After a failure it may hold the last of the disk's room.
+        scopeguard::defer!(drop(disk::remove(&*self.disk, UNFINISHED_PACK)));
+        let mut writer = PackWriter::create(&*self.disk, UNFINISHED_PACK, part.base)?;
         let mut copied = 0;
         let scanned = self.segments.scan(part.base..end, usize::MAX, |position, stamp, record| {
             if !live(
@@ -135,15 +155,17 @@ impl Store {
     /// Makes sparse the index files that only pinned messages keep.
     fn thin_index(&self, extents: &FxHashMap<QueueId, QueueExtent>, liveness: &dyn Liveness) -> Result<()> {
         for chunk in self.index.files()? {
-            let Some(extent) = extents.get(&chunk.0).filter(|extent| chunk.offsets().end <= extent.start) else {
-                continue;
-            };
-            let entries = self.entries(chunk.0, chunk.offsets(), extent.start)?;
-            let mut kept: Vec<_> = chunk.offsets().zip(entries).filter(|(_, entry)| !entry.is_gap()).collect();
-            let before = kept.len();
-            kept.retain(|(offset, entry)| is_live(extent, liveness, *offset, entry));
-            if kept.len() * 2 < before {
-                self.index.thin(chunk, &kept)?;
+            let is_pinned = |extent: &&QueueExtent| chunk.1.max(extent.floor) < chunk.offsets().end.min(extent.start);
+            let Some(extent) = extents.get(&chunk.0).filter(is_pinned) else { continue };
+            let live = |offset, entry: &IndexEntry| is_live(extent, liveness, offset, entry);
+            let offsets = chunk.1.max(extent.floor)..chunk.offsets().end;
+            let held = offsets.clone().zip(self.entries(chunk.0, offsets, extent.start)?);
+            let (mut kept, mut dead) = (0, 0);
+            for (offset, entry) in held.filter(|(_, entry)| !entry.is_gap()) {
+                *if live(offset, &entry) { &mut kept } else { &mut dead } += 1;
+            }
+            if dead > WORTH_THINNING[0].max(kept) {
+                self.index.thin(chunk, extent, live)?;
             }
         }
         Ok(())

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::model::limits::{KIB, MIB};
 
-const SPARE: &str = "log/spare.tmp";
+pub const SPARE: &str = "log/spare.tmp";
 const BLANK: &str = "log/blank.tmp";
 const SMALL_SYNC_BYTES: u64 = 192 * KIB as u64;
 /// A broker that has synced less often than this is not worth a spare.

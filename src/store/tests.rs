@@ -1,6 +1,6 @@
 //! The readers of log, index and checkpoint files, on folders that are damaged at random.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use proptest::{prelude::*, sample::Index};
@@ -27,25 +27,29 @@ fn body(offset: Offset) -> Bytes {
     vec![offset as u8; 30].into()
 }
 
-fn folder() -> SimulatedDisk {
-    fastrand::seed(1);
-    let disk = SimulatedDisk::new(1);
-    let (store, _) = Store::open(Arc::new(disk.clone()), SEGMENT_BYTES, &|_| Ok(false)).unwrap();
-    for offset in 0..EXTENT.end + 3 {
+/// Appends a message for each offset, and returns the checkpoint at which those below `start` have expired.
+fn append(store: &Store, offsets: Range<Offset>, start: Offset) -> Checkpoint {
+    for offset in offsets.clone() {
         let (mut payload, stamp) = (Vec::new(), Stamp { queue: QUEUE, offset, traits: Traits::default() });
         let size = record::put_message(&mut payload, &stamp, &Message { body: body(offset), ..Message::default() });
         let (id, position) = (EntryId { term: 1, index: offset }, store.log.end());
         store.log.append(&Entry { id, kind: EntryKind::Records, payload: payload.into() }).unwrap();
         store.log.sync().unwrap();
         store.index.appender().push(&stamp, Entry::payload_position(position), size as usize);
-        if offset + 1 == EXTENT.end {
-            let checkpoint =
-                Checkpoint { last: Some(id), position: store.log.end(), queues: vec![EXTENT], state: Bytes::new() };
-            store.publish(&checkpoint).unwrap();
-            store.log.purge(id);
-            store.compact(&checkpoint, &FirstIsPinned, &|| true).unwrap();
-        }
     }
+    let queues = vec![QueueExtent { queue: QUEUE, floor: start, start, end: offsets.end }];
+    Checkpoint { last: store.log.bounds().1, position: store.log.end(), queues, state: Bytes::new() }
+}
+
+fn folder() -> SimulatedDisk {
+    fastrand::seed(1);
+    let disk = SimulatedDisk::new(1);
+    let (store, _) = Store::open(Arc::new(disk.clone()), SEGMENT_BYTES, &|_| Ok(false)).unwrap();
+    let checkpoint = Checkpoint { queues: vec![EXTENT], ..append(&store, 0..EXTENT.end, EXTENT.start) };
+    store.publish(&checkpoint).unwrap();
+    store.log.purge(checkpoint.last.unwrap());
+    store.compact(&checkpoint, &FirstIsPinned, &|| true).unwrap();
+    append(&store, EXTENT.end..EXTENT.end + 3, EXTENT.start);
     disk
 }
 
@@ -116,4 +120,39 @@ fn gathering_from_a_real_file_copies_each_range_and_fails_past_its_end() {
         assert!(file.gather(&ranges).unwrap().iter().eq(expected));
     }
     assert!(file.gather(&ranges(200)).is_err());
+}
+
+#[test]
+fn the_expired_start_of_an_unfinished_index_file_is_freed_and_the_rest_goes_on() {
+    let disk = SimulatedDisk::new(1);
+    let open = || Store::open(Arc::new(disk.clone()), SEGMENT_BYTES, &|_| Ok(false)).unwrap().0;
+    let store = open();
+    let checkpoint = append(&store, 0..30, 25);
+    store.publish(&checkpoint).unwrap();
+    store.thin_expired(&checkpoint, false, &|| true).unwrap();
+    store.publish(&append(&store, 30..40, 25)).unwrap();
+    drop(store);
+    let entries = open().entries(QUEUE, 0..40, 25).unwrap();
+    assert!(entries.iter().map(IndexEntry::is_gap).eq((0..40).map(|offset| offset < 25)));
+}
+
+#[test]
+fn an_installed_copy_replaces_what_the_replica_has_packed_since_the_copy_began() {
+    let open = |seed, bytes| Store::open(Arc::new(SimulatedDisk::new(seed)), bytes, &|_| Ok(false)).unwrap().0;
+    let (leader, follower) = (open(1, 1 << 20), open(2, SEGMENT_BYTES));
+    let goal = append(&leader, 0..20, 0);
+    let mut incoming = follower.receive(0, goal.position).unwrap();
+    let own = append(&follower, 0..12, 7);
+    follower.publish(&own).unwrap();
+    follower.log.purge(own.last.unwrap());
+    follower.compact(&own, &FirstIsPinned, &|| true).unwrap();
+    assert!(follower.segments.parts().iter().any(|part| part.packed && part.base > 0));
+
+    let (extents, until) = leader.extents(0..goal.position, usize::MAX, &goal, |_| true).unwrap();
+    incoming.put(&extents, until).unwrap();
+    follower.install(incoming, &goal).unwrap();
+    let wanted: Vec<_> = (7..20).zip(follower.entries(QUEUE, 7..20, 7).unwrap()).collect();
+    assert!(
+        follower.messages(QUEUE, &wanted).unwrap().iter().map(|got| got.message.body.clone()).eq((7..20).map(body))
+    );
 }

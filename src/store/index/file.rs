@@ -18,7 +18,7 @@ const CHUNK: Offset = if cfg!(test) { 64 } else { 1 << 17 };
 pub struct Chunk(pub QueueId, pub Offset);
 
 impl Chunk {
-    fn of(queue: QueueId, offset: Offset) -> Self {
+    pub fn of(queue: QueueId, offset: Offset) -> Self {
         Self(queue, offset - offset % CHUNK)
     }
 

@@ -15,8 +15,8 @@ use std::{
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use self::file::{Chunk, ENTRY_BYTES, chunks, decode, encode, files};
-pub(super) use self::rebuild::trim_to;
+use self::file::{ENTRY_BYTES, chunks, decode, encode, files};
+pub(super) use self::{file::Chunk, rebuild::trim_to};
 use super::{
     Damage, Disk, Error, QueueExtent, Result,
     disk::{self, Named, Read},
@@ -85,6 +85,7 @@ impl Index {
         let queues = extents.iter().map(|extent| (extent.queue, Queue { written: extent.end, waiting: Vec::new() }));
         *self.state.lock() = State { queues: queues.collect(), ..State::default() };
         let present = self.files()?;
+        self.unsynced.lock().retain(|chunk| present.contains(chunk));
         let mut missing = Vec::new();
         for extent in extents {
             for (chunk, offsets) in chunks(extent.queue, extent.floor..extent.end) {
@@ -281,12 +282,21 @@ impl Index {
         disk::remove(&*self.disk, &chunk.name())
     }
 
-    /// Replaces a full file with a sparse one that has only `kept`.
-    pub(super) fn thin(&self, chunk: Chunk, kept: &[(Offset, IndexEntry)]) -> Result<()> {
+    /// Replaces a file with a sparse one that has only the entries from `extent`'s floor on that are `live`.
+    pub(super) fn thin(
+        &self,
+        chunk: Chunk,
+        extent: &QueueExtent,
+        live: impl Fn(Offset, &IndexEntry) -> bool,
+    ) -> Result<()> {
         let _no_writer = self.unsynced.lock();
+        let Some(written) = self.state.lock().queues.get(&chunk.0).map(|queue| queue.written) else { return Ok(()) };
+        let offsets = chunk.1.max(extent.floor)..chunk.offsets().end.min(written);
+        let mut kept: Vec<_> = offsets.clone().zip(self.read(chunk.0, offsets.clone(), extent.start)?).collect();
+        kept.retain(|(offset, entry)| !entry.is_gap() && live(*offset, entry));
         let file = Named::create(&*self.disk, "index/thin.tmp")?;
         file.write(0, &[&FileHeader::new(Kind::Index, chunk.1).encode()])?;
-        file.resize(chunk.at(chunk.offsets().end))?;
+        file.resize(chunk.at(offsets.end))?;
         for run in kept.chunk_by(|left, right| left.0 + 1 == right.0) {
             let mut bytes = Vec::new();
             run.iter().for_each(|(offset, entry)| encode(&mut bytes, chunk.0, *offset, entry));
