@@ -22,6 +22,7 @@ use super::{
 };
 use crate::{
     model::{Position, Refusal, RefusalKind::Conflict, limits, random_id},
+    shard::Room,
     wire::{
         admin::Describe,
         report::{DiskReport, ReplicaReport, Report},
@@ -44,11 +45,11 @@ pub(super) struct Census {
 }
 
 impl Census {
-    /// How far the log may grow before a follower that keeps up has no more room.
-    pub fn room_until(&self) -> Position {
+    /// The room of the followers that keep up, once the log has grown to `end`.
+    pub fn room(&self, end: Position) -> Room {
         let counted =
             self.statuses.values().filter(|status| self.in_sync.contains(&status.identity.id) && !status.leads);
-        counted.map(|status| self.asked_at.saturating_add(status.room)).min().unwrap_or(Position::MAX)
+        counted.map(|status| status.room).fold(Room::ENDLESS, Room::least).less(end.saturating_sub(self.asked_at))
     }
 }
 
@@ -289,11 +290,11 @@ impl Reign {
     pub async fn describe(&self, request: &Describe) -> Report {
         self.counted_replicas().await;
         let (report, replicas) = self.ask(|turn| (turn.describe(request), self.census.lock().replicas.clone())).await;
-        let fullest = self.census.lock().statuses.values().min_by_key(|status| status.room).cloned();
+        let fullest = self.census.lock().statuses.values().min_by_key(|status| status.room.sends).cloned();
         let disk = |status: Status| DiskReport {
             total_bytes: status.space.total,
             free_bytes: status.space.free,
-            full: status.room == 0,
+            full: status.room.sends == 0,
         };
         Report {
             managed: self.broker.config.managed,

@@ -35,7 +35,7 @@ mod upkeep;
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -76,8 +76,10 @@ pub struct Broker {
     ready: AtomicBool,
     /// Whether the shard had no other replica when upkeep last looked.
     alone: Arc<AtomicBool>,
-    /// Bytes that this replica's disk can take before sends are refused.
-    room: AtomicU64,
+    /// Whether Raft waits for room on the disk.
+    stuck: Arc<AtomicBool>,
+    /// What this replica's disk could take when it was last measured.
+    room: parking_lot::Mutex<crate::shard::Room>,
     transfers: Arc<transfer::Transfers>,
     started_at: tokio::time::Instant,
     /// Asks a leader to hand over, and not to lead again if another can.
@@ -103,6 +105,7 @@ impl Broker {
         };
         let alone = Arc::new(AtomicBool::new(false));
         let log = raft_log::RaftLog::start(store.clone(), node.clone(), config.flush, alone.clone());
+        let stuck = log.stuck.clone();
         let raft = raft::Raft::new(node.identity().id, raft::config(), network, log, machine.clone()).await;
         let broker = Arc::new(Self {
             raft: raft.map_err(|error| Error::Raft(error.to_string()))?,
@@ -113,7 +116,8 @@ impl Broker {
             role: watch::Sender::new(Role::Unknown),
             ready: AtomicBool::new(false),
             alone,
-            room: AtomicU64::new(u64::MAX),
+            stuck,
+            room: crate::shard::Room::ENDLESS.into(),
             transfers,
             started_at: tokio::time::Instant::now(),
             retiring: CancellationToken::new(),

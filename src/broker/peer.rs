@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     model::Position,
+    shard::Room,
     store::{Entry, EntryId, Extent, Space},
     wire::{CallError, Connection, Request, request::requests},
 };
@@ -66,7 +67,7 @@ pub struct Status {
     pub leads: bool,
     pub retiring: bool,
     pub space: Space,
-    pub room: u64,
+    pub room: Room,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

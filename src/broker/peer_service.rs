@@ -1,6 +1,9 @@
 //! Answering a peer's requests.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use openraft::raft::AppendEntriesRequest;
@@ -103,6 +106,10 @@ impl Broker {
     }
 
     async fn append(&self, request: Append) -> Result<<Append as Request>::Reply, Refusal> {
+        // Raft would keep every repeat in memory for as long as it waits.
+        if !request.entries.is_empty() && self.stuck.load(Relaxed) {
+            return Err(Busy.because("this replica's disk is full"));
+        }
         let request = AppendEntriesRequest {
             vote: request.vote,
             prev_log_id: request.previous.map(raft::log_id),

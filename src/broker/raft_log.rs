@@ -39,12 +39,14 @@ pub struct RaftLog {
     syncer: Option<Syncer>,
     /// Whether no other replica waits for this one, or is waited for.
     alone: Arc<AtomicBool>,
+    /// Set while a write waits for room.
+    pub stuck: Arc<AtomicBool>,
 }
 
 impl RaftLog {
     pub fn start(store: Arc<Store>, node: Arc<Node>, flush: Flush, alone: Arc<AtomicBool>) -> Self {
         let syncer = (flush == Flush::Sync).then(|| Syncer::start(&store));
-        Self { store, node, syncer, alone }
+        Self { store, node, syncer, alone, stuck: Arc::default() }
     }
 
     fn read(&self, indexes: Range<u64>, bytes: u64) -> io::Result<Vec<Entry>> {
@@ -54,7 +56,9 @@ impl RaftLog {
     /// Raft cannot go on past a write that failed, so on a full disk we free what we can and wait for room.
     async fn despite_full_disk<F: Future<Output = store::Result<()>>>(&self, write: impl Fn() -> F) -> io::Result<()> {
         for attempt in 0u64.. {
-            match write().await {
+            let written = write().await;
+            self.stuck.store(written.as_ref().is_err_and(store::Error::is_disk_full), Relaxed);
+            match written {
                 Err(error) if error.is_disk_full() => {
                     if attempt.is_multiple_of(100) {
                         tracing::error!(%error, "the disk is full; waiting for room");

@@ -84,12 +84,12 @@ impl Reign {
         sequel.answers.into_iter().for_each(|answer| answer());
     }
 
-    /// Tells the rules how much sends may add. What was decided since a disk was measured has taken some of its room.
+    /// Tells the rules how much they may add. What was decided since a disk was measured has taken some of its room.
     pub(super) fn allot_room(&self) {
         let end = self.broker.store.log.end();
-        let followers = self.census.lock().room_until().saturating_sub(end);
-        let (room, core) = (followers.min(self.broker.room_now()), &mut *self.core.lock());
-        core.leader.set_room(room.saturating_sub(core.batches.bytes() as u64));
+        let followers = self.census.lock().room(end);
+        let (room, core) = (followers.least(self.broker.room_now()), &mut *self.core.lock());
+        core.leader.set_room(room.less(core.batches.bytes() as u64));
     }
 
     pub(super) async fn keep_time(&self) -> Infallible {

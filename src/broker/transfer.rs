@@ -13,7 +13,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use openraft::raft::SnapshotResponse;
+use openraft::raft::{AppendEntriesRequest, SnapshotResponse};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
@@ -23,7 +23,7 @@ use super::{
     blocking,
     machine::{Copy, Machine},
     peer::{AskStatus, BeginCopy, CopyCheckpoint, CopyLog, FinishCopy, within},
-    raft::{Types, Vote},
+    raft::{self, Types, Vote},
 };
 use crate::{
     model::{Position, Refusal, RefusalKind::Busy, Stamp, limits::MIB},
@@ -149,6 +149,15 @@ impl Broker {
         let checkpoint: Checkpoint = rmp_serde::from_slice(&checkpoint).map_err(|error| invalid(&error))?;
         if incoming.next() != checkpoint.position {
             return Err(Refusal::invalid("the copy does not reach its checkpoint"));
+        }
+        // If our log already has the checkpoint's entry, Raft would count on the ones after it, which an install drops.
+        let last = checkpoint.last.map(raft::log_id);
+        let probe =
+            AppendEntriesRequest { vote: request.vote, prev_log_id: last, entries: Vec::new(), leader_commit: last };
+        if self.raft.append_entries(probe).await.map_err(|error| invalid(&error))?.is_ok() {
+            let store = self.store.clone();
+            blocking(move || store.drop_incoming()).await.map_err(unreadable)?;
+            return Ok(SnapshotResponse::new(request.vote));
         }
         let snapshot = Copy { checkpoint: checkpoint.into(), incoming: Some(incoming) }
             .into_snapshot()

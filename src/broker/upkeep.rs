@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     model::limits::MIB,
+    shard::Room,
     store::{self, Damage, Space},
 };
 
@@ -22,7 +23,8 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
 const TRAILING_SEGMENTS: u64 = 2;
 const TRAILING_ENTRIES: u64 = 500_000;
 
-/// Sends are refused when less than this is free. The rest is for progress, checkpoints and compaction.
+/// Sends are refused when less than this is free. The broker's own copies may take half of the rest, and the other
+/// half is for progress, checkpoints and compaction.
 fn watermark(space: Space, segment_bytes: u64) -> u64 {
     (space.total / 20).min(4096 * MIB as u64).max(6 * segment_bytes)
 }
@@ -38,7 +40,7 @@ impl Broker {
             if std::mem::replace(&mut marked_at, end) == end { broker.store.log.mark() } else { Ok(()) }
         });
         self.every(Duration::from_millis(50), |broker| {
-            let roomy = broker.measure_room()? > 2 * broker.store.log.segment_bytes();
+            let roomy = broker.measure_room()?.sends > 2 * broker.store.log.segment_bytes();
             if roomy {
                 broker.store.keep_reserve().and_then(|()| broker.store.log.prepare_spare())
             } else {
@@ -49,7 +51,7 @@ impl Broker {
         self.every(Duration::from_millis(100), move |broker| schedule.step(broker));
         let mut reclaimer = Reclaimer::default();
         self.every(Duration::from_secs(1), move |broker| {
-            reclaimer.step(&broker.machine, broker.room.load(Relaxed) == 0, &|| !broker.stopping.is_cancelled())
+            reclaimer.step(&broker.machine, broker.room.lock().sends == 0, &|| !broker.stopping.is_cancelled())
         });
         self.every(Duration::from_secs(10), |broker| {
             broker.store.close_idle();
@@ -87,30 +89,31 @@ impl Broker {
         });
     }
 
-    pub(super) fn measure_room(&self) -> store::Result<u64> {
+    pub(super) fn measure_room(&self) -> store::Result<Room> {
         let (space, segment) = (self.store.space()?, self.store.log.segment_bytes());
-        let room = space.free.saturating_sub(watermark(space, segment));
+        let (watermark, mut room) = (watermark(space, segment), self.room.lock());
+        let (sends, was_full) = (space.free.saturating_sub(watermark), room.sends == 0);
         // Once refused, sends resume only with some room to spare, so that they do not flap.
-        let was_full = self.room.load(Relaxed) == 0;
-        let room = if room < if was_full { segment } else { segment / 2 } { 0 } else { room };
-        if (room == 0) != (self.room.swap(room, Relaxed) == 0) {
+        let sends = if sends < if was_full { segment } else { segment / 2 } { 0 } else { sends };
+        if (sends == 0) != was_full {
             tracing::warn!(
                 free_bytes = space.free,
                 "{}",
-                if room > 0 { "the disk has room again" } else { "the disk is nearly full; refusing sends" }
+                if was_full { "the disk has room again" } else { "the disk is nearly full; refusing sends" }
             );
         }
-        Ok(room)
+        *room = Room { sends, copies: space.free.saturating_sub(watermark / 2) };
+        Ok(*room)
     }
 
     /// The room by a new measurement, or else by the last.
-    pub(super) fn room_now(&self) -> u64 {
-        self.measure_room().unwrap_or_else(|_| self.room.load(Relaxed))
+    pub(super) fn room_now(&self) -> Room {
+        self.measure_room().unwrap_or_else(|_| *self.room.lock())
     }
 
     /// Tells Raft of new checkpoints, and lets it forget the entries that no follower is likely to need.
     async fn move_watermark(self: Arc<Self>) -> Result<(), Error> {
-        let (mut told, log) = (self.machine.published().last, &self.store.log);
+        let (mut told, mut wanted, log) = (self.machine.published().last, None, &self.store.log);
         loop {
             tokio::time::sleep(Duration::from_millis(200)).await;
             let alone = self.raft.voter_ids().chain(self.raft.learner_ids()).eq([self.identity().id]);
@@ -124,9 +127,10 @@ impl Broker {
             let kept_from = log.index_before_end(TRAILING_SEGMENTS * log.segment_bytes(), TRAILING_ENTRIES);
             let through =
                 if alone { Some(last.index) } else { kept_from.checked_sub(1).map(|index| index.min(last.index)) };
-            if let Some(through) = through
-                .filter(|through| Some(*through) > log.bounds().0.map(|id| id.index) && !self.transfers.is_sending())
-            {
+            // Raft purges nothing while a follower is short of the goal, so a goal that kept moving would never be met.
+            let purged = log.bounds().0.map(|id| id.index);
+            wanted = if wanted > purged { wanted } else { through };
+            if let Some(through) = wanted.filter(|_| wanted > purged && !self.transfers.is_sending()) {
                 self.raft.trigger().purge_log(through).await.map_err(stopped)?;
             }
         }

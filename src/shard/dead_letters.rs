@@ -182,6 +182,9 @@ impl Turn<'_> {
         if copies.iter().filter_map(|copy| self.original(head, &copy.message)).any(is_draining) {
             return Err(Busy.because("the group was reset, and its running handlers have not ended yet"));
         }
+        if redrive && copies.iter().any(|copy| self.original(head, &copy.message).is_none()) {
+            self.check_room_for_copies()?;
+        }
         for copy in &copies {
             match self.original(head, &copy.message) {
                 Some((lane, offset, key)) => self.resolve_in_place(lane, key, offset, redrive),
@@ -284,10 +287,10 @@ impl Turn<'_> {
             Failure { offset, attempts: 0, crashes: 0, error: "skipped by hand".into(), since: self.now.wall };
         let failure = open.failure_at(offset).cloned().unwrap_or(skipped);
         let letter = self.dead_letter(id, &failure)?;
+        // The cap on parked keys does not apply here, or a skip at the cap would let the key's later messages pass.
         let parks = self.state.groups[&id.group].config.retry.on_exhausted == OnExhausted::ParkKey
             && ordering != Ordering::None
-            && key != 0
-            && self.state.lane(id).by_hold.parked < limits::PARKED_KEYS;
+            && key != 0;
         if parks {
             self.emit(Change::Key(
                 id,

@@ -87,7 +87,9 @@ impl Turn<'_> {
         for queue in self.state.queues_of(names::DELAY_TOPIC) {
             let wait = self.level_delay(u64::from(queue.number) + 1);
             let (first, mut bytes, mut start) = (self.state.queue(queue).start, 0, 0);
-            if self.oldest(queue)?.is_none_or(|oldest| oldest + wait > self.now.wall) {
+            if self.oldest(queue)?.is_none_or(|oldest| oldest + wait > self.now.wall)
+                || self.check_room_for_copies().is_err()
+            {
                 continue;
             }
             let mut due = Vec::new();
@@ -100,6 +102,8 @@ impl Turn<'_> {
             }
             due.into_iter().for_each(|message| self.step(message));
             self.emit(Change::Trimmed { queue, start, bytes, dropped: 0 });
+            // All levels together could be more than one entry can carry.
+            self.log.boundary();
         }
         Ok(())
     }

@@ -229,8 +229,11 @@ impl Turn<'_> {
         }
     }
 
-    /// Sabotage: takes what others hold without waiting for them.
+    /// Sabotage: takes what others hold without waiting for them. Without pauses, no message might ever be finished.
     fn seize(&mut self, id: LaneId, member: MemberId) {
+        if self.now.steady % 1_000 >= 500 {
+            return;
+        }
         let lane = self.state.lane(id);
         let keys: Vec<_> = lane.keys_out().filter(|(_, out)| out.member != member).map(|(key, _)| key).collect();
         let assigned = self.state.groups[&id.group].assignees.get(&id.queue) == Some(&member);

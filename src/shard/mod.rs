@@ -21,6 +21,7 @@ mod progress;
 mod report;
 mod resend;
 mod retention;
+mod room;
 mod send;
 mod settle;
 mod state;
@@ -39,6 +40,7 @@ pub use delay::DEFAULT_DELAY_LEVELS;
 pub use dispatch::{Handed, Handout};
 pub use group::{GroupId, Library};
 pub use resend::{RESEND_WINDOW, Resends};
+pub use room::Room;
 pub use state::State;
 pub use stock_members::{StockConsumer, StockQueue};
 pub use stock_pull::{Pull, Pulled};
@@ -127,8 +129,7 @@ struct Live {
     /// Sessions are made from this count. It begins with the term, so that none outlives its leader.
     last_session: u64,
     version: Version,
-    /// Bytes that sends may still add before the fullest disk reaches its watermark.
-    room: u64,
+    room: Room,
     routes_seen: traffic::KeyRoutes,
     ticked_at: Millis,
 }
@@ -146,12 +147,21 @@ impl Leader {
     /// Takes over from `state`, which must include the whole log. Every lease counts as just renewed.
     pub fn new(mut state: State, settings: Settings, term: u64, now: Now) -> Self {
         state.groups.values_mut().for_each(|group| group.renew_all(now.steady));
+        // So tokens go on rising where the log does not vouch for it, as after a restore from a backup.
+        state.last_token = state.last_token.max(now.wall * 1000);
         let first = term << 40 | now.steady << 12 & ((1 << 40) - 1);
         let version = Version { shape: first, flow: first };
         let routes_seen = traffic::KeyRoutes::default();
         Self {
             state,
-            live: Live { settings, last_session: first, version, room: u64::MAX, routes_seen, ticked_at: now.steady },
+            live: Live {
+                settings,
+                last_session: first,
+                version,
+                room: Room::ENDLESS,
+                routes_seen,
+                ticked_at: now.steady,
+            },
         }
     }
 
@@ -163,8 +173,8 @@ impl Leader {
         self.live.version
     }
 
-    pub fn set_room(&mut self, bytes: u64) {
-        self.live.room = bytes;
+    pub fn set_room(&mut self, room: Room) {
+        self.live.room = room;
     }
 
     pub fn turn<'a>(&'a mut self, log: &'a mut dyn Log, resends: &'a mut Resends, now: Now) -> Turn<'a> {

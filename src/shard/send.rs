@@ -70,6 +70,13 @@ struct Checked<'a> {
     due: Option<Millis>,
 }
 
+fn disk_is_full() -> Refusal {
+    Full.because(
+        "a broker's disk is nearly full, so messages are refused until there is room; grow the volume, shorten a \
+         topic's retention, or deal with the groups in a topic's status.retainedBy",
+    )
+}
+
 impl Turn<'_> {
     /// Stores all of `messages` or none, and returns the place of each. A delayed one has no place yet.
     pub fn send(
@@ -97,7 +104,7 @@ impl Turn<'_> {
         let checked =
             messages.iter().map(|(queue, message)| self.check(topic, *queue, message)).collect::<Result<Vec<_>>>()?;
         let mut places = Vec::with_capacity(checked.len());
-        let mut room_taken = false;
+        let mut room_checked = false;
         // Resends are looked up before room is asked for, so that a full disk does not refuse what it has stored.
         for (at, Checked { queue, message, facts, due }) in checked.iter().enumerate() {
             let fingerprint = if number.is_some() { 0 } else { facts.fingerprint(*queue, message) };
@@ -105,12 +112,12 @@ impl Turn<'_> {
                 places.push(Some((*queue, offset)));
                 continue;
             }
-            if !std::mem::replace(&mut room_taken, true) {
+            if !std::mem::replace(&mut room_checked, true) {
                 let (bytes, delays) = (
                     checked[at..].iter().map(|checked| checked.message.size() as u64).sum(),
                     checked.iter().any(|checked| checked.due.is_some()),
                 );
-                self.take_room(topic, bytes, delays)?;
+                self.check_room(topic, bytes, delays)?;
             }
             places.push(match due {
                 Some(due) => self.delay(*queue, message, *due, fingerprint).and(None),
@@ -220,13 +227,10 @@ impl Turn<'_> {
         })
     }
 
-    fn take_room(&mut self, id: TopicId, bytes: u64, delays: bool) -> Result<()> {
-        if bytes > self.live.room {
-            self.live.room = 0;
-            return Err(Full.because(
-                "a broker's disk is nearly full, so sends are refused until there is room; grow the volume, shorten \
-                 a topic's retention, or deal with the groups in a topic's status.retainedBy",
-            ));
+    fn check_room(&mut self, id: TopicId, bytes: u64, delays: bool) -> Result<()> {
+        if bytes > self.live.room.sends {
+            self.live.room.sends = 0;
+            return Err(disk_is_full());
         }
         // Delayed messages are not counted by topic, so all of them count against a delayed send.
         let waiting = delays
@@ -242,8 +246,11 @@ impl Turn<'_> {
                 topic.config.name
             )));
         }
-        self.live.room -= bytes;
         Ok(())
+    }
+
+    pub(super) fn check_room_for_copies(&self) -> Result<()> {
+        if self.live.room.copies > 0 { Ok(()) } else { Err(disk_is_full()) }
     }
 
     /// Stores a message that the broker itself has made, unless `fingerprint` shows that it has done so before.
@@ -267,6 +274,7 @@ impl Turn<'_> {
         }
         let size = self.log.append(&stamp, message);
         self.state.stored(&stamp, size);
+        self.live.room = self.live.room.less(size.into());
         if fingerprint != 0 {
             self.resends.insert(fingerprint, stamp.offset);
         }

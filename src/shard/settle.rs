@@ -190,15 +190,18 @@ impl Turn<'_> {
         let failure =
             Failure { offset, attempts, crashes, error, since: before.map_or(self.now.wall, |before| before.since) };
         let unordered = self.ordering_of(id) == Ordering::None;
+        let can_copy = self.check_room_for_copies().is_ok();
         let hold = match wait.map(|wait| self.now.wall + wait.min(limits::HOLD_MAX)) {
             Some(due) if due == self.now.wall => Some(Hold::Ready),
-            Some(due) if unordered && !self.is_retry_queue(id.queue) => {
+            Some(due) if unordered && can_copy && !self.is_retry_queue(id.queue) => {
                 self.retry_elsewhere(id, &failure, due).map(|()| None)?
             }
             Some(due) => Some(Hold::Backoff(due)),
             None => match retry.on_exhausted {
                 OnExhausted::Block => Some(Hold::Exhausted),
                 OnExhausted::ParkKey if lane.by_hold.parked >= limits::PARKED_KEYS => Some(Hold::Exhausted),
+                // It stays in place, and becomes a dead letter when it fails once there is room.
+                _ if !can_copy => Some(Hold::Backoff(self.now.wall + retry.max_backoff)),
                 policy => self
                     .dead_letter(id, &failure)
                     .map(|_| (policy == OnExhausted::ParkKey && !unordered).then_some(Hold::Parked))?,

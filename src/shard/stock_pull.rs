@@ -237,6 +237,7 @@ impl Turn<'_> {
         let topic =
             self.state.topic_name(queue.topic).ok_or_else(|| Refusal::invalid("the message's topic was deleted"))?;
         let id = self.stock_lane(group, &StockQueue { topic: topic.into(), queue: queue.number })?;
+        self.check_room_for_copies()?;
         let (_, stored) = self.log.read(queue, offset)?;
         let failures = stored.message.failures;
         let failure = Failure {
@@ -264,6 +265,7 @@ impl Turn<'_> {
     /// Takes a message that a consumer sends to its own retry topic. An orderly one does so to give it up.
     pub fn stock_send_to_retry(&mut self, group: &str, mut message: Message, max_retries: Option<u32>) -> Result<()> {
         message.check()?;
+        self.check_room_for_copies()?;
         let id = self.state.group_id(group)?;
         let level = message.properties.parsed(properties::DELAY_LEVEL).unwrap_or(1);
         message.properties = message.properties.with(&[(properties::DELAY_LEVEL, ""), (properties::ERROR, UNTOLD)]);

@@ -87,6 +87,28 @@ async fn every_volume_can_be_lost_in_turn() {
 }
 
 #[tokio::test]
+async fn a_follower_that_has_more_than_the_leader_knows_keeps_it_through_a_copy() {
+    let setup = Setup { replicas: 3, arguments: vec!["--segment-size", "1048576"], ..Setup::default() };
+    let mut shard = Shard::launch(setup).await.with(1, group()).await;
+    let (producer, leader) = (shard.producer().await, shard.leader().await);
+    let (unheard, bodies) = ((leader + 1) % 3, Vec::from_iter((0..6).map(|n| n.to_string().repeat(1 << 20))));
+    shard.network.block(shard.node(unheard), shard.node(leader));
+    for (at, body) in bodies.iter().enumerate() {
+        producer.send(Message::new(body.clone())).await.unwrap();
+        if at == 3 {
+            // The leader takes a checkpoint now, in the midst of what the follower gets.
+            tokio::time::sleep(A_WHILE).await;
+        }
+    }
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    shard.network.sever(shard.node(leader));
+    shard.network.heal();
+    shard.healthy().await;
+    shard.make_leader(unheard).await;
+    assert!(shard.stored(0).await == bodies);
+}
+
+#[tokio::test]
 async fn an_empty_replica_neither_votes_nor_founds_a_second_shard() {
     let mut shard = Shard::of_three(1, group()).await;
     shard.kill(2);

@@ -264,3 +264,33 @@ fn skipping_a_message_settles_no_redriven_one_before_it() {
     assert_eq!(shard.skip(1), Ok(true));
     assert_eq!(bodies(&shard.receive("ann", session)), ["a1"]);
 }
+
+#[test]
+fn tokens_rise_past_those_that_a_restored_backup_knows_nothing_of() {
+    let mut shard = Shard::with_group(|group| group.ordering = Ordering::Key);
+    shard.send("a1 a2");
+    let backup = shard.log.follower.clone();
+    let lost = shard.take("ann", "*", 1_000, 1).remove(0);
+    shard.wait(1);
+    shard.log.follower = backup;
+    shard.fail_over();
+    assert!(shard.take("ann", "*", 1_000, 2)[0].receipt.token > lost.receipt.token);
+}
+
+#[test]
+fn a_skip_parks_its_key_even_when_no_other_can_be_parked() {
+    let mut shard = Shard::with_group(|group| group.ordering = Ordering::Key);
+    let cap = crate::model::limits::PARKED_KEYS as u64;
+    for key in (0..=cap).chain([cap]) {
+        shard.turn().send(TOPIC, None, &[(0, message(&key.to_string(), ""))]).unwrap();
+    }
+    for request in 1.. {
+        let got = shard.take("ann", "*", 1_000, request);
+        if got.iter().filter(|got| shard.settle("ann", got, give_up())).count() == 0 {
+            break;
+        }
+    }
+    let skip = crate::wire::admin::Skip { group: GROUP.into(), topic: TOPIC.into(), queue: 0, offset: cap };
+    assert!(shard.turn().skip(&skip).unwrap().parked);
+    assert_eq!(shard.take("ann", "*", 1_000, u64::MAX), []);
+}

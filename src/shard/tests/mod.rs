@@ -32,6 +32,8 @@ struct MemoryLog {
     queues: BTreeMap<QueueId, Vec<(Stamp, Stored)>>,
     follower: State,
     position: u64,
+    /// How many messages there were at each point where an entry could end.
+    boundaries: Vec<u64>,
 }
 
 impl Log for MemoryLog {
@@ -54,7 +56,9 @@ impl Log for MemoryLog {
         self.follower.apply(Change::decode(&bytes).unwrap());
     }
 
-    fn boundary(&mut self) {}
+    fn boundary(&mut self) {
+        self.boundaries.push(self.position);
+    }
 
     fn end(&self, queue: QueueId) -> Offset {
         self.queues.get(&queue).map_or(0, |messages| messages.len() as Offset)

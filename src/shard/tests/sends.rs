@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    model::{KeyHash, MessageModel, Ordering, Quota, RefusalKind, WhenFull},
+    model::{KeyHash, MessageModel, OnExhausted, Ordering, Quota, RefusalKind, WhenFull},
     wire::native::{Send, SendNumber},
 };
 
@@ -59,9 +59,9 @@ fn a_stock_resend_is_matched_by_id_and_content_within_the_window_even_on_a_full_
         [("1", "x"), ("1", "y"), ("2", "x"), ("1", "x")].map(|(id, body)| shard.send_with_id(id, body)),
         [0, 1, 2, 0].map(Ok)
     );
-    shard.leader.set_room(0);
+    shard.leader.set_room(Room::NONE);
     assert_eq!([shard.send_with_id("2", "x"), shard.send_with_id("3", "x")], [Ok(2), Err(RefusalKind::Full)]);
-    shard.leader.set_room(u64::MAX);
+    shard.leader.set_room(Room::ENDLESS);
     shard.wait(RESEND_WINDOW + 1);
     assert_eq!(shard.send_with_id("1", "x"), Ok(3));
 }
@@ -84,6 +84,38 @@ fn delayed_messages_count_against_a_quota_while_they_wait() {
     let mut shard = Shard::new(|topic| topic.quota = Some(Quota { bytes: 200, when_full: WhenFull::Refuse }));
     let due = shard.now.wall + 60_000;
     assert_eq!([shard.send_delayed("1", due), shard.send_delayed("2", due)], [Ok(()), Err(RefusalKind::Full)]);
+}
+
+#[test]
+fn a_failing_message_waits_in_place_while_there_is_no_room_for_its_copy() {
+    for (ordering, outcome) in [(Ordering::None, retry()), (Ordering::Key, give_up())] {
+        let mut shard = Shard::with_group(|group| {
+            (group.ordering, group.retry.on_exhausted) = (ordering, OnExhausted::DeadLetter);
+        });
+        shard.send("a1");
+        for (room, records, lag) in [(Room::NONE, 1, 1), (Room { sends: 0, copies: 1 }, 2, 0)] {
+            shard.wait(60_000);
+            shard.leader.set_room(room);
+            let got = shard.take("ann", "*", 1_000, records).remove(0);
+            shard.settle("ann", &got, outcome.clone());
+            assert_eq!((shard.log.position, shard.group().queues[0].lag), (records, lag));
+        }
+    }
+}
+
+#[test]
+fn delayed_messages_of_many_levels_that_fall_due_together_do_not_share_one_entry() {
+    let mut shard = Shard::new(|_| ());
+    for (id, delay) in [("1", 1_000), ("2", 5_000), ("3", 10_000)] {
+        shard.send_delayed(id, shard.now.wall + delay).unwrap();
+    }
+    shard.leader.set_room(Room::NONE);
+    shard.wait(20_000);
+    assert_eq!(shard.held(), 0..0, "they wait for room");
+    shard.leader.set_room(Room::ENDLESS);
+    shard.wait(50);
+    assert_eq!(shard.held(), 0..3);
+    assert!(shard.log.boundaries.ends_with(&[4, 5, 6]), "{:?}", shard.log.boundaries);
 }
 
 #[test]

@@ -116,7 +116,7 @@ impl Load {
     pub async fn finish(mut self, shard: &Shard) -> (History, Vec<Violation>) {
         self.stop_sending.cancel();
         soon("the producers to end", std::mem::take(&mut self.producers).join_all()).await;
-        // Under a broker without fencing, several members could take a message from each other for ever.
+        // Under a broker without fencing, several members would keep taking messages from each other.
         let [last, others @ ..] = &mut self.members;
         others.fill_with(|| None);
         shard.drained().await;
