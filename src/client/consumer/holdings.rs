@@ -188,6 +188,11 @@ impl Holdings {
         self.held.is_empty() && self.ledger.tokens().next().is_none()
     }
 
+    /// Whether a grant that we took to be ours is among `lost`.
+    pub fn relies_on(&self, lost: &[Token]) -> bool {
+        lost.iter().filter_map(|token| self.held.get(token)).any(|held| !held.grant.stop.is_cancelled())
+    }
+
     pub fn stop_run(&self, token: Token) {
         self.held.get(&token).filter(|held| held.run).inspect(|held| held.grant.stop.cancel());
     }

@@ -10,6 +10,7 @@
 mod delivery;
 mod holdings;
 mod ledger;
+mod routes;
 mod session;
 mod worker;
 
@@ -18,18 +19,12 @@ use std::{collections::BTreeMap, sync::Arc};
 pub use delivery::{Delivery, Failure};
 use futures_util::{FutureExt, future::BoxFuture};
 use rustc_hash::FxHashMap;
-use session::Session;
-use tokio::{
-    sync::{Semaphore, mpsc},
-    task::JoinSet,
-};
-use tokio_util::sync::CancellationToken;
+
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{CallError, Client};
-use crate::{
-    model::{Refusal, ShardNumber, TagFilter, limits, names, random_id},
-    wire::native::Subscription,
-};
+use crate::model::{Refusal, TagFilter, limits, names, random_id};
 
 type Handler = dyn Fn(Delivery) -> BoxFuture<'static, Result<(), Failure>> + Send + Sync;
 
@@ -105,14 +100,8 @@ impl ConsumerBuilder {
         names::check_group(&group)?;
         names::check_member(&name)?;
 
-        let mut filters = FxHashMap::default();
-        let mut shards: BTreeMap<ShardNumber, Vec<Subscription>> = BTreeMap::new();
-        for (topic, filter) in topics {
-            filters.insert(topic.clone(), TagFilter::parse(&filter)?);
-            for (shard, _) in client.cluster.route(&topic, client.timeout).await?.placement.ranges() {
-                shards.entry(shard).or_default().push(Subscription { topic: topic.clone(), filter: filter.clone() });
-            }
-        }
+        let filter = |(topic, filter): (String, String)| Ok((topic, TagFilter::parse(&filter)?));
+        let filters = topics.into_iter().map(filter).collect::<Result<_, Refusal>>()?;
         let member = Arc::new(Member {
             client,
             group,
@@ -125,7 +114,7 @@ impl ConsumerBuilder {
             slots: Semaphore::new(concurrency as usize),
             stopping: CancellationToken::new(),
         });
-        Consumer::join(member, shards).await
+        Consumer::join(member).await
     }
 }
 
@@ -154,18 +143,15 @@ struct Member {
 #[must_use = "dropping a consumer stops it"]
 pub struct Consumer {
     member: Arc<Member>,
-    sessions: JoinSet<Result<(), CallError>>,
+    sessions: AbortOnDropHandle<Result<(), CallError>>,
 }
 
 impl Consumer {
     /// Returns with the first shard's answer, so that one shard's outage does not keep the others' messages waiting.
-    async fn join(member: Arc<Member>, shards: BTreeMap<ShardNumber, Vec<Subscription>>) -> Result<Self, CallError> {
+    async fn join(member: Arc<Member>) -> Result<Self, CallError> {
         let (first_answer, mut answers) = mpsc::unbounded_channel();
-        let sessions = shards.into_iter().map(|(shard, subscriptions)| {
-            Session::new(member.clone(), shard, subscriptions, first_answer.clone()).run()
-        });
-        let consumer = Self { sessions: sessions.collect(), member };
-        drop(first_answer);
+        let sessions = tokio::spawn(routes::follow(member.clone(), routes::look_up(&member).await?, first_answer));
+        let consumer = Self { sessions: AbortOnDropHandle::new(sessions), member };
         answers.recv().await.expect("each session answers")?;
         Ok(consumer)
     }
@@ -182,6 +168,6 @@ impl Consumer {
     /// delivered again.
     pub async fn shutdown(self) -> Result<(), CallError> {
         self.member.stopping.cancel();
-        self.sessions.join_all().await.into_iter().collect()
+        self.sessions.await.expect("only a drop cancels the sessions")
     }
 }

@@ -7,13 +7,14 @@ use futures_util::{
     future::{Fuse, FusedFuture},
 };
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until, timeout_at},
 };
 
 use super::{
     Member,
     holdings::Holdings,
+    routes::Routes,
     worker::{Event, Lease},
 };
 use crate::{
@@ -21,7 +22,7 @@ use crate::{
     model::{Millis, RefusalKind, ShardNumber},
     wire::{
         Connection,
-        native::{Join, Leave, Receive, Renew, Settled, Subscription},
+        native::{Join, Leave, Receive, Renew, Settled},
     },
 };
 
@@ -38,7 +39,7 @@ const RENEWALS_PER_LEASE: u32 = 4;
 pub struct Session {
     member: Arc<Member>,
     shard: ShardNumber,
-    subscriptions: Vec<Subscription>,
+    routes: watch::Receiver<Routes>,
     holdings: Holdings,
     events: mpsc::UnboundedReceiver<Event>,
     joins: u64,
@@ -50,8 +51,8 @@ pub struct Session {
 
 /// Why a conversation ended without a fault.
 enum Ending {
-    /// The consumer has begun to shut down.
-    Stopping,
+    /// The consumer has begun to shut down, or its topics have moved.
+    Outdated,
     Left,
 }
 
@@ -59,12 +60,12 @@ impl Session {
     pub fn new(
         member: Arc<Member>,
         shard: ShardNumber,
-        subscriptions: Vec<Subscription>,
+        routes: watch::Receiver<Routes>,
         starter: mpsc::UnboundedSender<Result<(), CallError>>,
     ) -> Self {
         let (sender, events) = mpsc::unbounded_channel();
         let holdings = Holdings::new(member.clone(), sender);
-        Self { member, shard, subscriptions, holdings, events, joins: 0, outside_since: None, starter: Some(starter) }
+        Self { member, shard, routes, holdings, events, joins: 0, outside_since: None, starter: Some(starter) }
     }
 
     pub async fn run(mut self) -> Result<(), CallError> {
@@ -89,7 +90,7 @@ impl Session {
         loop {
             let error = match self.converse().await {
                 Ok(Ending::Left) => return,
-                Ok(Ending::Stopping) => continue,
+                Ok(Ending::Outdated) => continue,
                 Err(error) => error,
             };
             let kind = refusal_kind(&error);
@@ -101,13 +102,9 @@ impl Session {
             if !passing || Instant::now() >= start_by {
                 self.tell_starter(Err(error.clone()));
             }
-            let since = *self.outside_since.get_or_insert_with(|| {
-                tracing::info!(group = self.member.group, shard = self.shard, %error, "joining the group again");
-                Instant::now()
-            });
-            let unusual = !passing || since.elapsed() >= USUAL_OUTAGE;
+            let unusual = !passing || self.outside_since.get_or_insert_with(Instant::now).elapsed() >= USUAL_OUTAGE;
             if unusual && self.starter.is_none() && Instant::now() >= quiet_until {
-                tracing::warn!(group = self.member.group, shard = self.shard, %error, "cannot join the group yet");
+                tracing::warn!(group = self.member.group, shard = self.shard, %error, "joining the group again");
                 quiet_until = Instant::now() + WARNING_INTERVAL;
             }
             sleep(if passing { RETRY_PAUSE } else { REFUSED_PAUSE }).await;
@@ -153,6 +150,8 @@ impl Session {
         let mut receiving = pin!(if leaving { Fuse::terminated() } else { connection.request(&receive).fuse() });
         let mut settling = pin!(Fuse::terminated());
         let mut stopping = pin!(member.stopping.cancelled());
+        let mut routes = self.routes.clone();
+        let mut moved = pin!(routes.changed().fuse());
         loop {
             if settling.is_terminated()
                 && let Some(settle) = self.holdings.ledger.request()
@@ -163,24 +162,25 @@ impl Session {
                 return self.leave(connection).await;
             }
             tokio::select! {
-                biased;
-                () = &mut stopping, if !leaving => return Ok(Ending::Stopping),
-                renewed = &mut renewing => {
-                    let sent_at = renewed?;
-                    self.holdings.lease.send_modify(|terms| terms.until = sent_at + trusted(lease));
-                    renewing.set(renewal_after(sent_at));
-                }
-                settled = &mut settling => self.settled(settled)?,
-                received = &mut receiving => {
-                    self.holdings.accept(received?);
-                    receiving.set(connection.request(&receive).fuse());
-                }
-                Some(event) = self.events.recv() => {
-                    self.holdings.note(event);
-                    self.note_events();
-                }
-                () = connection.closed(), if leaving => return Err(CallError::Unreachable("the connection closed".into())),
-            }
+                            biased;
+                            () = &mut stopping, if !leaving => return Ok(Ending::Outdated),
+            Ok(()) = &mut moved, if !leaving => return Ok(Ending::Outdated),
+                            renewed = &mut renewing => {
+                                let sent_at = renewed?;
+                                self.holdings.lease.send_modify(|terms| terms.until = sent_at + trusted(lease));
+                                renewing.set(renewal_after(sent_at));
+                            }
+                            settled = &mut settling => self.settled(settled)?,
+                            received = &mut receiving => {
+                                self.holdings.accept(received?);
+                                receiving.set(connection.request(&receive).fuse());
+                            }
+                            Some(event) = self.events.recv() => {
+                                self.holdings.note(event);
+                                self.note_events();
+                            }
+                            () = connection.closed(), if leaving => return Err(CallError::Unreachable("the connection closed".into())),
+                        }
         }
     }
 
@@ -195,19 +195,27 @@ impl Session {
     /// Returns the session's number and the length of its lease.
     async fn join(&mut self, connection: &Connection, leaving: bool) -> Result<(u64, Duration), CallError> {
         self.joins += 1;
+        let subscriptions = self.routes.borrow_and_update().get(&self.shard).filter(|_| !leaving).cloned();
         let join = Join {
             group: self.member.group.clone(),
             member: self.member.name.clone(),
             instance: self.member.instance,
             attempt: self.joins,
             // Without subscriptions, each queue moves when its own handler ends and need not wait for the slowest.
-            subscriptions: if leaving { Vec::new() } else { self.subscriptions.clone() },
+            subscriptions: subscriptions.unwrap_or_default(),
             holding: self.holdings.tokens(),
         };
         let sent_at = Instant::now();
         let joined = connection.request(&join).await?;
         let lease = Duration::from_millis(joined.config.lease);
         let handler_timeout = joined.config.handler_timeout.map(Duration::from_millis);
+        if self.holdings.relies_on(&joined.lost) {
+            tracing::warn!(
+                group = self.member.group,
+                shard = self.shard,
+                "a lease was lost; its messages go to the next holder"
+            );
+        }
         self.holdings.rejoined(&joined);
         self.holdings.lease.send_replace(Lease { until: sent_at + trusted(lease), handler_timeout });
         self.outside_since = None;

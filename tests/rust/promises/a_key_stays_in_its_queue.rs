@@ -81,3 +81,21 @@ async fn a_producer_that_outlives_its_topic_cannot_place_keys_by_the_old_queue_c
     assert!(refusal.to_string().contains("start a new producer"), "{refusal}");
     assert_eq!(shard.producer().await.send(message("k1")).await.unwrap().queue, 3);
 }
+
+#[tokio::test]
+async fn a_consumer_follows_a_topic_that_is_made_again_on_another_shard() {
+    let [east, _west] = &two_shards().await;
+    let remake = async |shard| {
+        east.admin().delete_topic(TOPIC).await.unwrap();
+        let placement = Placement(vec![Span { shard, queues: 1 }]);
+        east.admin().declare_topic(TopicConfig { placement, ..TopicConfig::new(TOPIC, 1) }).await.unwrap();
+    };
+    remake(0).await;
+    let mut a = east.puppet("a").await;
+    for (shard, body) in [(1, "k1"), (0, "k2")] {
+        remake(shard).await;
+        send_all(&east.producer().await, [body]).await;
+        a.finish([body]).await;
+    }
+    a.leave().await;
+}
