@@ -132,7 +132,7 @@ pub fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Re
 /// A client of `target`. A wrong address fails soon, and later requests have time to ride out an election.
 async fn connect(target: &Target) -> anyhow::Result<Client> {
     let cluster = target.cluster().await?;
-    cluster.shards(Duration::from_secs(5)).await?;
+    cluster.shards(Duration::from_secs(if target.uses_kubeconfig() { 20 } else { 5 })).await?;
     Ok(cluster.into())
 }
 

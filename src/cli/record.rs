@@ -78,9 +78,8 @@ impl Record {
         })
     }
 
-    pub fn write(&self, mut out: impl Write) -> io::Result<()> {
-        serde_json::to_writer(&mut out, self)?;
-        out.write_all(b"\n")
+    pub fn write(&self, out: impl Write) -> io::Result<()> {
+        write_json_line(out, self)
     }
 
     /// The message to send. Where it was stored before is left out.
@@ -96,10 +95,39 @@ impl Record {
     }
 }
 
+/// Also escapes the control characters that JSON lets through, since some terminals obey them.
+pub fn write_json_line(mut out: impl Write, value: &impl Serialize) -> io::Result<()> {
+    struct Harmless;
+
+    impl serde_json::ser::Formatter for Harmless {
+        fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
+            if memchr::memchr2(0x7f, 0xc2, text.as_bytes()).is_none() {
+                return out.write_all(text.as_bytes());
+            }
+            text.chars()
+                .try_for_each(|c| if c.is_control() { write!(out, "\\u{:04x}", c as u32) } else { write!(out, "{c}") })
+        }
+    }
+
+    value.serialize(&mut serde_json::Serializer::with_formatter(&mut out, Harmless))?;
+    out.write_all(b"\n")
+}
+
 /// Reads a UTC time, or how long ago it was.
 pub fn parse_time(text: &str) -> Result<Millis, String> {
     let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
     let time = humantime::parse_rfc3339_weak(text).ok().or_else(ago);
     let time = time.ok_or("give a UTC time such as 2026-03-01T12:00:00Z, or an age such as 90m")?;
     Ok(time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as Millis))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn json_cannot_drive_a_terminal_and_reads_back_the_same() {
+        let (text, mut line) = ("£\u{9b}2J\u{7f}\u{1b}ö", Vec::new());
+        super::write_json_line(&mut line, &text).unwrap();
+        assert!(!str::from_utf8(&line).unwrap().trim_end().contains(char::is_control));
+        assert_eq!(serde_json::from_slice::<String>(&line).unwrap(), text);
+    }
 }

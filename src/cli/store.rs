@@ -141,7 +141,7 @@ fn dump(data: &Path) -> anyhow::Result<()> {
                 })
             }
         };
-        writeln!(out, "{line}").map_err(|cause| store::Error::Io { step: "write to", file: "standard output".into(), cause })
+        super::record::write_json_line(&mut out, &line).map_err(|cause| store::Error::Io { step: "write to", file: "standard output".into(), cause })
     });
     let damaged = match dumped {
         Err(store::Error::Io { cause, .. }) if cause.kind() == ErrorKind::BrokenPipe => bail!(cause),

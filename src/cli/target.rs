@@ -72,7 +72,7 @@ impl Target {
         let client = kube::Client::try_from(
             kube::Config::from_kubeconfig(&options).await.context("cannot read the kubeconfig")?,
         )?;
-        tunnel::open(client, self.namespace.as_deref(), self.release.as_deref()).await
+        tunnel::open(client, self.namespace.as_deref(), self.release.as_deref(), self.access.credentials()).await
     }
 
     /// What a user types to reach the same broker with another command, whose arguments `{}` stands for.
@@ -88,7 +88,7 @@ impl Target {
             .fold(if is_plugin() { "kubectl orderly {}" } else { "orderly {}" }.into(), |command, flag| command + &flag)
     }
 
-    fn uses_kubeconfig(&self) -> bool {
+    pub fn uses_kubeconfig(&self) -> bool {
         self.namespace.is_some()
             || self.release.is_some()
             || self.context.is_some()

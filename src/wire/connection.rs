@@ -86,10 +86,11 @@ impl Connection {
         futures_util::TryFutureExt::map_err(reply, |_| CallError::Unreachable("the connection closed".into()))
     }
 
-    /// How long the peer has said nothing, and the bytes sent to it meanwhile.
+    /// How long the peer has given no sign of life, and the bytes sent to it since it last spoke.
     pub fn silence(&self) -> (Duration, usize) {
         let calls = self.shared.calls.lock();
-        (calls.heard_at.elapsed(), calls.bytes_since_heard)
+        let alive_at = self.shared.outbox.unblocked_at().map_or(calls.heard_at, |at| at.max(calls.heard_at));
+        (alive_at.elapsed(), calls.bytes_since_heard)
     }
 
     /// Fails every waiting call.

@@ -1,6 +1,6 @@
 //! Opening a byte stream to an address.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use tokio::{
@@ -26,6 +26,11 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for T {}
 pub trait Dialer: Send + Sync + 'static {
     /// `address` is `host:port`.
     fn dial<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Stream>>>;
+
+    /// How long a first try may take. A Service may lead to a pod that has just died, so by default it is short.
+    fn patience(&self) -> Duration {
+        Duration::from_millis(250)
+    }
 }
 
 /// The cryptography of every TLS connection.

@@ -18,8 +18,7 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(400);
 const SILENCE_LIMIT: Duration = Duration::from_millis(1500);
 /// A replica that has no leader for longer than an election is empty or cut off, and another may do better.
 const LEADERLESS_LIMIT: Duration = Duration::from_millis(2500);
-/// A Service may lead to a pod that has just died, so first tries are short. Each failure doubles the time.
-const DIAL_TIMEOUT_MIN: Duration = Duration::from_millis(250);
+/// Tries that time out make the next ones longer, up to this.
 const DIAL_TIMEOUT_MAX: Duration = Duration::from_secs(4);
 const RETRY_PAUSE: Duration = Duration::from_millis(40);
 
@@ -97,7 +96,7 @@ impl Link {
         }
         let address = &self.0.addresses[state.dials % self.0.addresses.len()];
         state.dials += 1;
-        let patience = (DIAL_TIMEOUT_MIN * 2u32.pow((state.timeouts / 2).min(8))).min(DIAL_TIMEOUT_MAX);
+        let patience = (self.0.dialer.patience() * 2u32.pow((state.timeouts / 2).min(8))).min(DIAL_TIMEOUT_MAX);
         let Ok(greeted) = timeout(patience, self.0.greet(address)).await else {
             state.timeouts += 1;
             return Err(CallError::Unreachable("no answer in time".into()));

@@ -1,11 +1,12 @@
 //! The writing half of a connection. Frames that are queued together leave in one write.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt},
     sync::Notify,
+    time::Instant,
 };
 
 use super::Frame;
@@ -13,10 +14,12 @@ use crate::model::limits::KIB;
 
 /// A buffer larger than this is freed when the connection falls quiet.
 const KEPT_BYTES: usize = 4 * KIB;
-const QUIET: std::time::Duration = std::time::Duration::from_millis(100);
+const QUIET: Duration = Duration::from_millis(100);
 
 /// A peer that takes longer than this for one MiB has stopped reading.
-const STALL: std::time::Duration = std::time::Duration::from_secs(60);
+const STALL: Duration = Duration::from_secs(60);
+/// A write that takes longer has waited for the peer.
+const BLOCKED: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Default)]
 pub struct Outbox(Arc<Shared>);
@@ -33,6 +36,7 @@ struct State {
     queued: Vec<u8>,
     writing: usize,
     closed: bool,
+    unblocked_at: Option<Instant>,
 }
 
 impl Outbox {
@@ -62,6 +66,11 @@ impl Outbox {
     pub fn backlog(&self) -> usize {
         let state = self.0.state.lock();
         state.queued.len() + state.writing
+    }
+
+    /// When the peer last took bytes that had to wait for it: a sign of life over a slow link.
+    pub fn unblocked_at(&self) -> Option<Instant> {
+        self.0.state.lock().unblocked_at
     }
 
     /// Waits until the backlog is at most `bytes`.
@@ -105,6 +114,18 @@ impl Outbox {
         served.and(tokio::time::timeout(QUIET * 10, writing).await?)
     }
 
+    async fn write_piece(&self, stream: &mut (impl AsyncWrite + Unpin), mut piece: &[u8]) -> std::io::Result<()> {
+        while !piece.is_empty() {
+            let began = Instant::now();
+            if stream.write_buf(&mut piece).await? == 0 {
+                return Err(std::io::ErrorKind::WriteZero.into());
+            } else if began.elapsed() > BLOCKED {
+                self.0.state.lock().unblocked_at = Some(Instant::now());
+            }
+        }
+        stream.flush().await
+    }
+
     async fn write_all(&self, stream: &mut (impl AsyncWrite + Unpin)) -> std::io::Result<()> {
         let mut batch = Vec::new();
         loop {
@@ -117,8 +138,7 @@ impl Outbox {
             self.0.drained.notify_waiters();
             if !batch.is_empty() {
                 for piece in batch.chunks(1024 * KIB) {
-                    tokio::time::timeout(STALL, async { stream.write_all(piece).await.and(stream.flush().await) })
-                        .await??;
+                    tokio::time::timeout(STALL, self.write_piece(stream, piece)).await??;
                 }
                 batch.clear();
             } else if closed {

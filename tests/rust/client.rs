@@ -1,9 +1,14 @@
 //! The Rust client's own features.
 
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
 use orderlymq::{
-    client::{CallError, Message, SendError},
+    client::{CallError, Client, Message, SendError},
     model::{GroupConfig, MessageModel, RefusalKind, TopicConfig, limits},
+    wire::{Cluster, Dialer, Stream},
 };
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::harness::*;
 
@@ -108,4 +113,35 @@ async fn clients_carry_on_when_their_topic_and_group_are_made_anew() {
     admin.declare_topic(TopicConfig::new(TOPIC, 1)).await.unwrap();
     assert_eq!(producer.send(message("k3")).await.unwrap().offset, 0);
     eventually("the new message", async || (text(&a.next().await.done()) == "k3").then_some(())).await;
+}
+
+/// Sends about 300 KB a second.
+struct SlowUplink;
+
+impl Dialer for SlowUplink {
+    fn dial<'a>(&'a self, address: &'a str) -> BoxFuture<'a, std::io::Result<Box<dyn Stream>>> {
+        Box::pin(async move {
+            let (ours, theirs) = tokio::io::duplex(15_000);
+            let (mut from_client, mut to_client) = tokio::io::split(theirs);
+            let (mut from_broker, mut to_broker) = tokio::net::TcpStream::connect(address).await?.into_split();
+            tokio::spawn(async move { tokio::io::copy(&mut from_broker, &mut to_client).await });
+            tokio::spawn(async move {
+                let mut piece = vec![0; 15_000];
+                while let Ok(length @ 1..) = from_client.read(&mut piece).await
+                    && to_broker.write_all(&piece[..length]).await.is_ok()
+                {
+                    tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+                }
+            });
+            Ok(Box::new(ours) as Box<dyn Stream>)
+        })
+    }
+}
+
+#[tokio::test]
+async fn a_large_message_gets_through_a_slow_uplink() {
+    let shard = Shard::lone(1, group()).await;
+    let client = Client::from(Cluster::new(&shard.addresses(), Arc::new(SlowUplink), None)).with_timeout(PATIENCE);
+    client.producer(TOPIC).start().await.unwrap().send(Message::new(vec![b'x'; 900_000])).await.unwrap();
+    assert_eq!(shard.stored(0).await.len(), 1);
 }

@@ -35,7 +35,8 @@ struct State {
 
 /// Joins the group, and returns the rest of the work.
 pub async fn join(run: Arc<Run>) -> anyhow::Result<impl Future<Output = anyhow::Result<Figures>>> {
-    let state = State { meter: Meter::start("consume", run.bar()), order: OrderCheck::default(), result: None };
+    let order = OrderCheck::new(run.args.work == Work::Consume);
+    let state = State { meter: Meter::start("consume", run.bar()), order, result: None };
     let tally = Arc::new(Tally { run: run.clone(), state: Mutex::new(state), ended: CancellationToken::new() });
     let args = &run.args;
     let (mut stock, mut native) = (None, None);

@@ -7,6 +7,7 @@ mod stamp;
 mod stock;
 
 use std::{
+    io::{Write, stdout},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -17,7 +18,10 @@ use indicatif::{MultiProgress, ProgressBar};
 use meter::Figures;
 use stamp::Stamp;
 
-use super::{Target, connect, record::Format};
+use super::{
+    Target, connect,
+    record::{Format, write_json_line},
+};
 use crate::model::{GroupConfig, Ordering, QueueNumber, TopicConfig, limits};
 
 #[derive(clap::Args)]
@@ -142,8 +146,8 @@ impl Run {
 
     fn print(&self, figures: &Figures) -> anyhow::Result<()> {
         match self.args.output {
-            Format::Text => println!("{figures}"),
-            Format::Json => println!("{}", serde_json::to_string(figures)?),
+            Format::Text => writeln!(stdout(), "{figures}")?,
+            Format::Json => write_json_line(stdout(), figures)?,
         }
         Ok(())
     }

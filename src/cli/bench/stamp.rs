@@ -43,12 +43,18 @@ impl Stamp {
 pub struct OrderCheck {
     next: FxHashMap<(u32, u32), u32>,
     pub repeats: u64,
+    /// An earlier run may have consumed the first messages of each key.
+    resumes: bool,
 }
 
 impl OrderCheck {
+    pub fn new(resumes: bool) -> Self {
+        Self { resumes, ..Self::default() }
+    }
+
     /// Whether the message is new. An error if it has overtaken an earlier one of its key.
     pub fn admit(&mut self, Stamp { run, key, sequence, .. }: Stamp) -> anyhow::Result<bool> {
-        let next = self.next.entry((run, key)).or_default();
+        let next = self.next.entry((run, key)).or_insert(if self.resumes { sequence } else { 0 });
         anyhow::ensure!(
             sequence <= *next,
             "order is broken: message {sequence} of key {key} came before message {next}"

@@ -17,19 +17,24 @@ use super::{
 };
 use crate::{
     resources::RELEASE_LABEL,
-    wire::{Cluster, Dialer, Stream, TcpDialer},
+    wire::{Cluster, Credentials, Dialer, Stream, TcpDialer},
 };
 
 /// On a shard's Service: the address that clients are given for it.
 const ADVERTISED_ANNOTATION: &str = "orderlymq.io/advertised";
 
-/// The brokers of the one release that fits, with its administrator's rights.
+/// The brokers of the one release that fits, as `user` or else as its administrator.
 ///
 /// Without a `namespace` it looks in the context's own, and then in all.
-pub async fn open(client: Client, namespace: Option<&str>, name: Option<&str>) -> anyhow::Result<Cluster> {
+pub async fn open(
+    client: Client,
+    namespace: Option<&str>,
+    name: Option<&str>,
+    user: Option<Credentials>,
+) -> anyhow::Result<Cluster> {
     let (release, set) = find_release(&client, namespace, name).await?;
     let (tls, credentials) = Secrets::new(&client, &release).access(&set).await?;
-    Ok(Cluster::new(&release.shard_address(0), Arc::new(Tunnel { client, release, tls }), credentials))
+    Ok(Cluster::new(&release.shard_address(0), Arc::new(Tunnel { client, release, tls }), user.or(credentials)))
 }
 
 async fn find_release(
@@ -95,5 +100,10 @@ fn is_ready(pod: &Pod) -> bool {
 impl Dialer for Tunnel {
     fn dial<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Stream>>> {
         Box::pin(async move { self.tls.secure(self.forward(address).await.map_err(io::Error::other)?, address).await })
+    }
+
+    /// A dial is several calls to an API server that may be far away.
+    fn patience(&self) -> std::time::Duration {
+        std::time::Duration::from_secs(4)
     }
 }
