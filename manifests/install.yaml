@@ -229,12 +229,13 @@ spec:
       serviceAccountName: orderlymq-operator
       enableServiceLinks: false
       securityContext:
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
-        fsGroupChangePolicy: OnRootMismatch
         fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
         runAsGroup: 65532
+        runAsNonRoot: true
         runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
       volumes:
         - name: authority
           secret: {secretName: orderlymq-tls, items: [{key: ca.crt, path: ca.crt}]}
@@ -306,12 +307,13 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
-        fsGroupChangePolicy: OnRootMismatch
         fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
         runAsGroup: 65532
+        runAsNonRoot: true
         runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution: [{weight: 100, podAffinityTerm: {"labelSelector":{"matchLabels":{"app.kubernetes.io/component":"broker","orderlymq.io/release":"orderlymq","orderlymq.io/shard":"0"}},"topologyKey":"kubernetes.io/hostname"}}]
@@ -471,12 +473,13 @@ spec:
       serviceAccountName: orderlymq-prepare
       enableServiceLinks: false
       securityContext:
-        runAsNonRoot: true
-        seccompProfile: {type: RuntimeDefault}
-        fsGroupChangePolicy: OnRootMismatch
         fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
         runAsGroup: 65532
+        runAsNonRoot: true
         runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
       containers:
         - name: prepare
           image: "orderlymq:0.1.0"

@@ -57,11 +57,14 @@ operator:
   podAnnotations: {}
   podLabels: {}
 
-# Set its fields to null where the platform assigns ids, as OpenShift does.
+# Set the three ids to null where the platform assigns ids, as OpenShift does.
 podSecurityContext:
   runAsUser: 65532
   runAsGroup: 65532
   fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}
 
 auth:
   # Clients must have credentials. Without them, whoever reaches the Service can read and delete everything.

@@ -60,12 +60,7 @@ labels:
 {{- $ := first . -}}
 enableServiceLinks: false
 securityContext:
-  runAsNonRoot: true
-  seccompProfile: {type: RuntimeDefault}
-  fsGroupChangePolicy: OnRootMismatch
-  {{- with $.Values.podSecurityContext }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
+  {{- toYaml $.Values.podSecurityContext | nindent 2 }}
 {{- with $.Values.image.pullSecrets }}
 imagePullSecrets: {{ toJson . }}
 {{- end }}
