@@ -91,16 +91,20 @@ async fn a_follower_that_has_more_than_the_leader_knows_keeps_it_through_a_copy(
     let setup = Setup { replicas: 3, arguments: vec!["--segment-size", "1048576"], ..Setup::default() };
     let mut shard = Shard::launch(setup).await.with(1, group()).await;
     let (producer, leader) = (shard.producer().await, shard.leader().await);
-    let (unheard, bodies) = ((leader + 1) % 3, Vec::from_iter((0..6).map(|n| n.to_string().repeat(1 << 20))));
+    let (unheard, bodies) = ((leader + 1) % 3, ["a".repeat(4 << 20), "b".repeat(3 << 20)]);
+    let checkpoint = shard.data(unheard).join("checkpoint");
+    let earlier = eventually("a checkpoint", async || std::fs::read(&checkpoint).ok()).await;
     shard.network.block(shard.node(unheard), shard.node(leader));
-    for (at, body) in bodies.iter().enumerate() {
+    // The first message calls for a checkpoint, and the second lets the leader forget the first one's entry.
+    for body in &bodies {
         producer.send(Message::new(body.clone())).await.unwrap();
-        if at == 3 {
-            // The leader takes a checkpoint now, in the midst of what the follower gets.
-            tokio::time::sleep(A_WHILE).await;
-        }
+        tokio::time::sleep(A_WHILE).await;
     }
-    tokio::time::sleep(Duration::from_secs(3)).await;
+    // As if it were killed before its next checkpoint, it no longer knows that the first one is committed.
+    shard.kill(unheard);
+    std::fs::write(checkpoint, earlier).unwrap();
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    shard.start(unheard);
     shard.network.sever(shard.node(leader));
     shard.network.heal();
     shard.healthy().await;
