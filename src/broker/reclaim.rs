@@ -31,6 +31,11 @@ impl Reclaimer {
             return Ok(());
         }
         store.drop_expired(&checkpoint)?;
+        // Thinning and compaction each need room and free some, so the failure of one does not stop the other.
+        let thinned = match store.thin_expired(&checkpoint, disk_is_full, go_on) {
+            fatal @ Err(store::Error::SyncFailed(_)) => return fatal,
+            thinned => thinned,
+        };
 
         let dead = || store.settled_bytes(&checkpoint).map(|settled| settled.saturating_sub(live));
         let segment = store.log.segment_bytes();
@@ -42,7 +47,7 @@ impl Reclaimer {
             store.compact(&checkpoint, &Pins::of(store, &state)?, go_on)?;
             (self.left_over, self.pinned) = (dead()?, pinned);
         }
-        store.thin_expired(&checkpoint, disk_is_full, go_on)?;
+        thinned?;
         self.seen = seen;
         Ok(())
     }

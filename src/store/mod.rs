@@ -64,7 +64,7 @@ impl Store {
     ///
     /// The index then ends at the returned checkpoint. The caller applies the entries that follow.
     pub fn open(disk: Arc<dyn Disk>, segment_bytes: u64, on_damage: OnDamage<'_>) -> Result<(Self, Checkpoint)> {
-        disk::remove(&*disk, spare::SPARE)?;
+        [spare::SPARE, index::UNFINISHED].into_iter().try_for_each(|leftover| disk::remove(&*disk, leftover))?;
         incoming::finish(&*disk)?;
         let store = Self::unloaded(disk, segment_bytes);
         let checkpoint = store.load(on_damage)?;

@@ -56,17 +56,21 @@ impl Store {
 
     /// Frees the expired start of each queue's oldest index file. With many queues, whole files take too long to expire.
     pub fn thin_expired(&self, checkpoint: &Checkpoint, disk_is_full: bool, go_on: &dyn Fn() -> bool) -> Result<()> {
+        let mut result = Ok(());
         for extent in checkpoint.queues.iter().take_while(|_| go_on()) {
             let chunk = Chunk::of(extent.queue, extent.floor);
             let rest = extent.end.min(chunk.offsets().end) - extent.floor;
             // If an entry this far below the floor is still there, then at least as much would go as stay.
             let probe = extent.floor.checked_sub(rest.max(WORTH_THINNING[usize::from(disk_is_full)]));
-            let probed = probe.filter(|probe| *probe >= chunk.1).and_then(|probe| self.index.get(extent.queue, probe));
-            if probed.is_some_and(|entry| !entry.is_gap()) {
-                self.index.thin(chunk, extent, |_, _| true)?;
+            if probe.is_some_and(|probe| probe >= chunk.1 && self.index.holds(chunk, probe)) {
+                // The next queue may need less room, and free some.
+                match self.noting_damage(self.index.thin(chunk, extent, |_, _| true)) {
+                    fatal @ Err(Error::SyncFailed(_)) => return fatal,
+                    thinned => result = result.and(thinned),
+                }
             }
         }
-        Ok(())
+        result
     }
 
     /// Counts what is live in every file, and packs those that are mostly not. Reads the whole index.

@@ -24,6 +24,8 @@ use super::{
 };
 use crate::model::{IndexEntry, Offset, Position, QueueId, Stamp, TopicId};
 
+/// A file that is being made to replace another.
+pub(super) const UNFINISHED: &str = "index/thin.tmp";
 /// Linux allows a process 65,530 mappings by default.
 const MAPPINGS: usize = 20_000;
 /// How many entries may wait in memory: this many for each queue, within these bounds.
@@ -282,6 +284,12 @@ impl Index {
         disk::remove(&*self.disk, &chunk.name())
     }
 
+    /// Whether a file has an entry and not a hole. On tmpfs, touching a hole through a mapping would take up room.
+    pub(super) fn holds(&self, chunk: Chunk, offset: Offset) -> bool {
+        let bytes = Named::open(&*self.disk, &chunk.name()).and_then(|file| file.read(chunk.at(offset), ENTRY_BYTES));
+        bytes.is_ok_and(|bytes| bytes.iter().any(|&byte| byte != 0))
+    }
+
     /// Replaces a file with a sparse one that has only the entries from `extent`'s floor on that are `live`.
     pub(super) fn thin(
         &self,
@@ -294,7 +302,9 @@ impl Index {
         let offsets = chunk.1.max(extent.floor)..chunk.offsets().end.min(written);
         let mut kept: Vec<_> = offsets.clone().zip(self.read(chunk.0, offsets.clone(), extent.start)?).collect();
         kept.retain(|(offset, entry)| !entry.is_gap() && live(*offset, entry));
-        let file = Named::create(&*self.disk, "index/thin.tmp")?;
+        // After a failure it may hold the last of the disk's room.
+        scopeguard::defer!(drop(disk::remove(&*self.disk, UNFINISHED)));
+        let file = Named::create(&*self.disk, UNFINISHED)?;
         file.write(0, &[&FileHeader::new(Kind::Index, chunk.1).encode()])?;
         file.resize(chunk.at(offsets.end))?;
         for run in kept.chunk_by(|left, right| left.0 + 1 == right.0) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::{
-    Index,
+    Index, UNFINISHED,
     file::{chunks, files},
 };
 use crate::{
@@ -15,6 +15,8 @@ use crate::{
         disk::{self, Named},
     },
 };
+
+const BLOCK_BYTES: usize = 4096;
 
 impl Index {
     pub(in crate::store) fn rebuild(&self, missing: &[(QueueId, Range<Offset>)]) -> Rebuild<'_> {
@@ -36,8 +38,14 @@ pub fn trim_to(disk: &dyn Disk, extents: &[QueueExtent]) -> Result<()> {
             // A copy, because a mapped file must not shrink.
             let old = Named::open(disk, &chunk.name())?;
             if old.size()? > chunk.at(end) {
-                let new = Named::create(disk, "index/thin.tmp")?;
-                new.write(0, &[&old.read(0, chunk.at(end) as usize)?])?;
+                let (new, bytes) = (Named::create(disk, UNFINISHED)?, old.read(0, chunk.at(end) as usize)?);
+                new.resize(chunk.at(end))?;
+                // Its holes stay holes.
+                for (at, block) in (0..).step_by(BLOCK_BYTES).zip(bytes.chunks(BLOCK_BYTES)) {
+                    if block.iter().any(|&byte| byte != 0) {
+                        new.write(at, &[block])?;
+                    }
+                }
                 new.publish(disk, &chunk.name())?;
             }
         }
