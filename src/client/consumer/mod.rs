@@ -150,7 +150,11 @@ impl Consumer {
     /// Returns with the first shard's answer, so that one shard's outage does not keep the others' messages waiting.
     async fn join(member: Arc<Member>) -> Result<Self, CallError> {
         let (first_answer, mut answers) = mpsc::unbounded_channel();
-        let sessions = tokio::spawn(routes::follow(member.clone(), routes::look_up(&member).await?, first_answer));
+        let mut found = routes::Routes::new();
+        for topic in member.filters.keys() {
+            found.insert(topic.clone(), routes::look_up(&member, topic).await?);
+        }
+        let sessions = tokio::spawn(routes::follow(member.clone(), found, first_answer));
         let consumer = Self { sessions: AbortOnDropHandle::new(sessions), member };
         answers.recv().await.expect("each session answers")?;
         Ok(consumer)

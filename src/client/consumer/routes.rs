@@ -1,33 +1,23 @@
 //! Keeping a session with each shard that has queues of the member's topics. A topic that is made again may move.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{mpsc, watch},
-    task::JoinSet,
+    task::{AbortHandle, JoinSet},
     time::sleep,
 };
 
 use super::{Member, session::Session};
-use crate::{client::CallError, model::ShardNumber, wire::native::Subscription};
+use crate::{client::CallError, model::ShardNumber};
 
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(5);
 
-/// What to subscribe to on each shard.
-pub type Routes = BTreeMap<ShardNumber, Vec<Subscription>>;
+/// Each topic's shards.
+pub type Routes = BTreeMap<String, Vec<ShardNumber>>;
 
-pub async fn look_up(Member { client, filters, .. }: &Member) -> Result<Routes, CallError> {
-    let mut routes = Routes::new();
-    for (topic, filter) in filters {
-        for (shard, _) in client.cluster.route(topic, client.timeout).await?.placement.ranges() {
-            routes.entry(shard).or_default().push(Subscription { topic: topic.clone(), filter: filter.to_string() });
-        }
-    }
-    Ok(routes)
+pub async fn look_up(Member { client, .. }: &Member, topic: &str) -> Result<Vec<ShardNumber>, CallError> {
+    Ok(client.cluster.route(topic, client.timeout).await?.placement.ranges().map(|(shard, _)| shard).collect())
 }
 
 /// Runs the sessions until the member has left. Each tells `starter` how its first joining went.
@@ -36,20 +26,27 @@ pub async fn follow(
     routes: Routes,
     starter: mpsc::UnboundedSender<Result<(), CallError>>,
 ) -> Result<(), CallError> {
-    let (routes, mut begun, mut sessions) = (watch::Sender::new(routes), BTreeSet::new(), JoinSet::new());
+    let (routes, mut sessions) = (watch::Sender::new(routes), JoinSet::new());
+    let mut begun = BTreeMap::<ShardNumber, AbortHandle>::new();
     loop {
-        for &shard in routes.borrow().keys().filter(|shard| begun.insert(**shard)) {
-            sessions.spawn(Session::new(member.clone(), shard, routes.subscribe(), starter.clone()).run());
+        begun.retain(|_, session| !session.is_finished());
+        let mut latest = routes.borrow().clone();
+        for &shard in latest.values().flatten() {
+            let session = || Session::new(member.clone(), shard, routes.subscribe(), starter.clone());
+            begun.entry(shard).or_insert_with(|| sessions.spawn(session().run()));
         }
-        let lookup = async {
+        let lookups = async {
             sleep(LOOKUP_INTERVAL).await;
-            look_up(&member).await
+            for (topic, shards) in &mut latest {
+                // The sessions tell of an outage or a missing topic.
+                if let Ok(found) = look_up(&member, topic).await {
+                    *shards = found;
+                }
+            }
         };
-        match member.stopping.run_until_cancelled(lookup).await {
-            Some(Ok(found)) if found != *routes.borrow() => drop(routes.send_replace(found)),
-            // The sessions tell of an outage or a missing topic.
-            Some(_) => {}
-            None => return sessions.join_all().await.into_iter().collect(),
+        if member.stopping.run_until_cancelled(lookups).await.is_none() {
+            return sessions.join_all().await.into_iter().collect();
         }
+        routes.send_if_modified(|known| std::mem::replace(known, latest) != *known);
     }
 }

@@ -22,7 +22,7 @@ use crate::{
     model::{Millis, RefusalKind, ShardNumber},
     wire::{
         Connection,
-        native::{Join, Leave, Receive, Renew, Settled},
+        native::{Join, Leave, Receive, Renew, Settled, Subscription},
     },
 };
 
@@ -93,6 +93,11 @@ impl Session {
                 Ok(Ending::Outdated) => continue,
                 Err(error) => error,
             };
+            // The shard itself may be gone, once the topics have moved off it.
+            self.note_events();
+            if self.holdings.is_empty() && self.routes.borrow().values().flatten().all(|shard| *shard != self.shard) {
+                return;
+            }
             let kind = refusal_kind(&error);
             if kind.is_some_and(|kind| kind != RefusalKind::Busy) {
                 // The broker may have taken our grants back. The next joining will tell.
@@ -111,6 +116,14 @@ impl Session {
         }
     }
 
+    /// None for a member that is leaving, so that each queue moves when its own handler ends, and not with the slowest.
+    fn subscriptions(&mut self) -> Vec<Subscription> {
+        let (routes, member) = (self.routes.borrow_and_update(), &self.member);
+        let here = routes.iter().filter(|(_, shards)| shards.contains(&self.shard) && !member.stopping.is_cancelled());
+        here.map(|(topic, _)| Subscription { topic: topic.clone(), filter: member.filters[topic].to_string() })
+            .collect()
+    }
+
     fn tell_starter(&mut self, answer: Result<(), CallError>) {
         // Another shard may have answered first.
         self.starter.take().inspect(|starter| drop(starter.send(answer)));
@@ -122,14 +135,15 @@ impl Session {
         let Member { client, group, name, prefetch, .. } = &*member;
         let deadline = Instant::now() + client.timeout;
         let connection = &client.cluster.link(self.shard, client.timeout).await?.connection(deadline).await?;
-        let leaving = member.stopping.is_cancelled();
+        let subscriptions = self.subscriptions();
+        let leaving = subscriptions.is_empty();
         self.note_events();
         if leaving && self.holdings.is_empty() {
             return self.leave(connection).await;
         }
         let late = |_| CallError::Unreachable("no answer in time; the shard may have no leader".into());
         let joined_at = Instant::now();
-        let (session, lease) = timeout_at(deadline, self.join(connection, leaving)).await.map_err(late)??;
+        let (session, lease) = timeout_at(deadline, self.join(connection, subscriptions)).await.map_err(late)??;
 
         let renew = Renew { group: group.clone(), member: name.clone(), session: Some(session) };
         let renewal_after = async |last: Instant| {
@@ -193,16 +207,19 @@ impl Session {
     }
 
     /// Returns the session's number and the length of its lease.
-    async fn join(&mut self, connection: &Connection, leaving: bool) -> Result<(u64, Duration), CallError> {
+    async fn join(
+        &mut self,
+        connection: &Connection,
+        subscriptions: Vec<Subscription>,
+    ) -> Result<(u64, Duration), CallError> {
         self.joins += 1;
-        let subscriptions = self.routes.borrow_and_update().get(&self.shard).filter(|_| !leaving).cloned();
+
         let join = Join {
             group: self.member.group.clone(),
             member: self.member.name.clone(),
             instance: self.member.instance,
             attempt: self.joins,
-            // Without subscriptions, each queue moves when its own handler ends and need not wait for the slowest.
-            subscriptions: subscriptions.unwrap_or_default(),
+            subscriptions,
             holding: self.holdings.tokens(),
         };
         let sent_at = Instant::now();
