@@ -3,7 +3,7 @@
 use super::{
     Change, Result, State, Turn,
     group::{Group, GroupId, Role},
-    lane::{Hold, LaneId},
+    lane::{Hold, Lane, LaneId},
 };
 use crate::{
     model::{
@@ -333,7 +333,11 @@ impl Turn<'_> {
         if (group.ordering == Ordering::None) == (group.config.ordering == Ordering::None) {
             return None;
         }
-        let mut lanes = group.lanes.iter().filter(|(queue, _)| !self.is_retry_queue(**queue)).map(|(_, lane)| lane);
+        let counts = |&(&queue, lane): &(&QueueId, &Lane)| {
+            let in_use = lane.lease.is_some() || !lane.by_hold.out.is_empty();
+            !self.is_retry_queue(queue) && (in_use || self.is_read(LaneId { group: id, queue }))
+        };
+        let mut lanes = group.lanes.iter().filter(counts).map(|(_, lane)| lane);
         if lanes.clone().any(|lane| lane.by_hold.parked + lane.by_hold.exhausted > 0) {
             return Some(
                 "ordering changes once no key is parked or blocked; redrive or discard them with `orderly dlq`",
@@ -348,7 +352,14 @@ impl Turn<'_> {
     pub(super) fn switch_mode(&mut self, id: GroupId) {
         let group = &self.state.groups[&id];
         if group.is_switching() && self.switch_obstacle(id).is_none() {
-            self.emit(Change::Mode { group: id, ordering: group.config.ordering, model: group.config.message_model });
+            let (ordering, model) = (group.config.ordering, group.config.message_model);
+            let keys_change = (group.ordering == Ordering::None) != (ordering == Ordering::None);
+            for lane in self.state.lanes_of(id) {
+                if keys_change && !self.is_read(lane) && !self.state.lane(lane).open.is_empty() {
+                    self.emit(Change::Reset(lane, self.state.lane(lane).lowest_unsettled()));
+                }
+            }
+            self.emit(Change::Mode { group: id, ordering, model });
         }
     }
 

@@ -249,6 +249,7 @@ impl Turn<'_> {
                 let entry = self.entry(id.queue, open.failure.as_ref().map_or(open.from, |failure| failure.offset))?;
                 if wanted.is_none() || wanted == entry.map(|entry| entry.traits.key) {
                     self.emit(Change::Key(id, key, Some(OpenKey::ready(open.from, open.pending))));
+                    self.log.boundary();
                     count += 1;
                 }
             }
@@ -275,10 +276,11 @@ impl Turn<'_> {
         let (offset, ordering) = (request.offset, self.ordering_of(id));
         let (key, lease) = (unit_of(ordering, offset, &entry), self.state.lane(id).lease);
         // Under a lease, only the first message of the queue is ever stalled.
-        if lease.is_some() && why == StuckBecause::Stalled {
+        let rewound = self.state.lane(id).rewound && why == StuckBecause::Stalled;
+        if lease.is_some() && why == StuckBecause::Stalled && !rewound {
             self.open_head(id, offset, key)?;
         }
-        let open = self.state.lane(id).open[&key].clone();
+        let open = self.state.lane(id).open.get(&key).cloned().unwrap_or(OpenKey::ready(offset, 0));
         let holder = lease.map(|lease| (lease.member, lease.token)).or(open.out().map(|out| (out.member, out.token)));
         if let Some((member, token)) = holder {
             self.revoke(id.group, member, (token, offset));
@@ -291,7 +293,10 @@ impl Turn<'_> {
         let parks = self.state.groups[&id.group].config.retry.on_exhausted == OnExhausted::ParkKey
             && ordering != Ordering::None
             && key != 0;
-        if parks {
+        if rewound {
+            // The reset has settled where the group goes on, and was only waiting for this handler.
+            self.take_back(id, key);
+        } else if parks {
             self.emit(Change::Key(
                 id,
                 key,

@@ -165,6 +165,7 @@ impl Turn<'_> {
             }
             // One unreadable queue must not stop the others.
             failure = self.serve_lane(LaneId { group: id, queue }, filter, &mut round).err().or(failure);
+            self.log.boundary();
             if had_room && !round.has_room() {
                 rotation = first + at + 1;
             }

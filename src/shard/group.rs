@@ -150,6 +150,8 @@ pub(super) struct LiveMember {
     /// A stock member was refused for being concurrent, so until this time the others must not leave it a share.
     /// Without a share it asks for nothing, so only time can let it try again.
     pub shut_out_until: Millis,
+    /// The lists of members that a stock member was left out of, to make it drop its queues.
+    pub left_out: usize,
     pub tenures: FxHashMap<QueueId, Tenure>,
 }
 

@@ -7,7 +7,9 @@ use super::{
     lane::{Hold, LaneId, OpenKey},
 };
 use crate::{
-    model::{IndexEntry, KeyId, Millis, Offset, Ordering, QueueId, QueueNumber, Refusal, Start, TagFilter},
+    model::{
+        IndexEntry, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, Refusal, Start, TagFilter,
+    },
     wire::admin::{Moved, Reset},
 };
 
@@ -44,6 +46,13 @@ pub(super) fn unit_of(ordering: Ordering, offset: Offset, entry: &IndexEntry) ->
 impl Turn<'_> {
     pub(super) fn ordering_of(&self, lane: LaneId) -> Ordering {
         if self.is_retry_queue(lane.queue) { Ordering::None } else { self.state.groups[&lane.group].ordering }
+    }
+
+    /// False for progress that is left from a topic that the group has given up, or from before it broadcast.
+    pub(super) fn is_read(&self, lane: LaneId) -> bool {
+        let (group, topic) = (&self.state.groups[&lane.group], &self.state.topics[&lane.queue.topic].config.name);
+        group.model == MessageModel::Clustering
+            && (group.config.topics.contains(topic) || self.is_retry_queue(lane.queue))
     }
 
     /// The offsets that consumers can read.
@@ -192,6 +201,7 @@ impl Turn<'_> {
                 self.emit(Change::Key(id, key, Some(open)));
             }
             self.move_cursor(id, next);
+            self.log.boundary();
         }
         self.move_cursor(id, through);
         let live = &mut self.state.lane_mut(id).live;
@@ -230,6 +240,8 @@ impl Turn<'_> {
 
     pub(super) fn set_hold(&mut self, id: LaneId, key: KeyId, hold: Hold) {
         self.emit(Change::Key(id, key, Some(self.state.lane(id).open[&key].with(hold))));
+        // One request can come here for every key of many queues.
+        self.log.boundary();
     }
 
     pub(super) fn make_ready(&mut self, id: LaneId, wanted: impl Fn(&Hold) -> bool) {
@@ -254,11 +266,8 @@ impl Turn<'_> {
         let topics = topics.iter().filter(|listed| topic.is_none_or(|topic| topic == *listed));
         let queues: Vec<_> = topics.flat_map(|topic| self.state.queues_of(topic)).collect();
         let queues = queues.into_iter().filter(|found| queue.is_none_or(|queue| queue == found.number));
-        let readers = self
-            .state
-            .family(head)
-            .into_iter()
-            .filter(|id| self.state.groups[id].model == crate::model::MessageModel::Clustering);
+        let readers =
+            self.state.family(head).into_iter().filter(|id| self.state.groups[id].model == MessageModel::Clustering);
         Ok(readers.flat_map(|group| queues.clone().map(move |queue| LaneId { group, queue })).collect())
     }
 

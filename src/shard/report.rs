@@ -202,11 +202,12 @@ impl Turn<'_> {
         let wall_of =
             |steady: Millis| self.now.wall.saturating_sub(self.now.steady.saturating_sub(steady)) / 1000 * 1000;
         let mut stuck = Vec::new();
-        for (key, open) in lane.open.iter().filter(|(_, open)| !lane.rewound || open.out().is_none()) {
+        for (key, open) in &lane.open {
             let stalled = open.out().filter(|_| lane.by_hold.out[key] + STALLED_AFTER <= self.now.steady);
             let (member, failure) = (open.out().map(|out| out.member), open.failure.as_deref().cloned());
             let (why, offset, since) = match (&open.hold, stalled, &failure) {
                 (_, Some(out), _) => (StuckBecause::Stalled, out.offset, wall_of(lane.by_hold.out[key])),
+                (Hold::Out(_), ..) if lane.rewound => continue,
                 (Hold::Parked, _, Some(failure)) => (StuckBecause::Parked, failure.offset, failure.since),
                 (Hold::Exhausted, _, Some(failure)) => (StuckBecause::Exhausted, failure.offset, failure.since),
                 // Only a key's first unsettled message can hold it up.
@@ -220,28 +221,38 @@ impl Turn<'_> {
             };
             stuck.push(StuckAt { why, offset, lane: id, member, failure, since });
         }
-        let quiet = lane.live.moved_at + STALLED_AFTER <= self.now.steady && !group.config.paused && !lane.rewound;
-        if let Some(lease) = lane.lease.filter(|_| quiet && self.resume_at(id) < self.state.queue(id.queue).end) {
-            let everything = TagFilter::default();
-            let filter = group.filters.get(&self.state.topics[&id.queue.topic].config.name).unwrap_or(&everything);
-            let head = self.pick(id, true, self.resume_at(id), filter, Allowance::ONE)?.messages.pop();
-            if let Some((offset, entry)) =
-                head.filter(|(_, entry)| entry.traits.stored_at + STALLED_AFTER <= self.now.wall)
-            {
-                let failure =
-                    stuck.extract_if(.., |stuck| stuck.offset == offset).last().and_then(|stuck| stuck.failure);
-                let since = wall_of(lane.live.moved_at).max(entry.traits.stored_at);
-                stuck.push(StuckAt {
-                    why: StuckBecause::Stalled,
-                    offset,
-                    lane: id,
-                    member: Some(lease.member),
-                    failure,
-                    since,
-                });
-            }
+        let quiet = lane.live.moved_at + STALLED_AFTER <= self.now.steady && !group.config.paused;
+        if let Some(lease) = lane.lease.filter(|_| quiet)
+            && let Some((offset, entry)) =
+                self.with_holder(id)?.filter(|(_, entry)| entry.traits.stored_at + STALLED_AFTER <= self.now.wall)
+        {
+            let failure = stuck.extract_if(.., |stuck| stuck.offset == offset).last().and_then(|stuck| stuck.failure);
+            let since = wall_of(lane.live.moved_at).max(entry.traits.stored_at);
+            stuck.push(StuckAt {
+                why: StuckBecause::Stalled,
+                offset,
+                lane: id,
+                member: Some(lease.member),
+                failure,
+                since,
+            });
         }
         Ok(stuck)
+    }
+
+    /// The message that the holder of a queue should be handling.
+    fn with_holder(&self, id: LaneId) -> Result<Option<(Offset, IndexEntry)>> {
+        let (group, lane) = (&self.state.groups[&id.group], self.state.lane(id));
+        if lane.rewound {
+            // A reset waits for the running handler, whose message only the run remembers.
+            let Some(&(offset, _)) = lane.live.run.as_ref().and_then(|run| run.unsettled.front()) else {
+                return Ok(None);
+            };
+            return Ok(self.entry(id.queue, offset)?.map(|entry| (offset, entry)));
+        }
+        let everything = TagFilter::default();
+        let filter = group.filters.get(&self.state.topics[&id.queue.topic].config.name).unwrap_or(&everything);
+        Ok(self.pick(id, true, self.resume_at(id), filter, Allowance::ONE)?.messages.pop())
     }
 
     fn describe_stuck(&self, StuckAt { why, offset, lane, member, failure, since }: StuckAt) -> Stuck {

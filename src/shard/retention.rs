@@ -139,11 +139,14 @@ impl Turn<'_> {
     }
 
     fn trim(&mut self, queue: QueueId, start: Offset, bytes: u64, dropped: u64) -> Result<()> {
-        let is_behind = |(id, group): (&GroupId, &super::group::Group)| {
-            group.lanes.get(&queue).filter(|lane| lane.cursor < start).map(|_| *id)
-        };
-        for group in self.state.groups.iter().filter_map(is_behind).collect::<Vec<_>>() {
-            self.pass(LaneId { group, queue }, start, false)?;
+        let lanes = self.state.groups.keys().map(|&group| LaneId { group, queue }).filter(|id| self.is_begun(*id));
+        for id in lanes.collect::<Vec<_>>() {
+            let lane = self.state.lane(id);
+            if !lane.open.is_empty() && !self.is_read(id) && lane.lowest_unsettled() < start {
+                // Nobody will settle its open keys, which would pin their later messages for ever.
+                self.emit(Change::Reset(id, start));
+            }
+            self.pass(id, start, false)?;
         }
         self.emit(Change::Trimmed { queue, start, bytes, dropped });
         Ok(())

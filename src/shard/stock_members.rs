@@ -12,12 +12,9 @@ use super::{
     lane::{Hold, LaneId, Lease},
     members::filter_clash,
 };
-use crate::{
-    model::Language,
-    model::{
-        GroupConfig, MessageModel, Millis, Ordering, QueueNumber, Refusal, RefusalKind::Conflict, Start, TagFilter,
-        limits, names,
-    },
+use crate::model::{
+    GroupConfig, Language, MessageModel, Millis, Ordering, QueueNumber, Refusal, RefusalKind::Conflict, Start,
+    TagFilter, limits, names,
 };
 
 /// Stock clients send a heartbeat every 30 s.
@@ -253,13 +250,29 @@ impl Turn<'_> {
                 ids.retain(|listed| *listed != stock.client_id);
             }
             if stock.must_drop {
-                // A list without its own id makes a client drop every queue, with its cache. It then asks again.
+                // A list without its own id makes a client drop one topic's queues, with its cache. It then asks again.
                 ids.retain(|listed| *listed != stock.client_id);
-                self.edit_stock(id, asker, |stock| stock.must_drop = false);
+                self.state.group_mut(id).live_member(asker).left_out += 1;
+                if self.state.groups[&id].live.members[&asker].left_out >= self.lists_to_drop_all(id, asker) {
+                    self.edit_stock(id, asker, |stock| stock.must_drop = false);
+                }
                 self.effects.rebalance.push((address, self.state.groups[&id].config.name.clone()));
             }
         }
         Ok(if ids.is_empty() { vec![NOBODY.into()] } else { ids })
+    }
+
+    /// A client asks once for each topic and for its retry topic, in any order, and does not say for which. So only
+    /// nearly two rounds surely hold a whole one. For a topic on several shards it asks one of them at random.
+    fn lists_to_drop_all(&self, group: GroupId, member: MemberId) -> usize {
+        let topics = &self.state.groups[&group].members[&member].subscriptions;
+        let is_spread = |topic: &String| self.state.route(topic).is_ok_and(|route| route.placement.0.len() > 1);
+        (2 * topics.len().max(1) + 1) * if topics.keys().any(is_spread) { 4 } else { 1 }
+    }
+
+    fn make_drop(&mut self, group: GroupId, member: MemberId) {
+        self.edit_stock(group, member, |stock| stock.must_drop = true);
+        self.state.group_mut(group).live_member(member).left_out = 0;
     }
 
     /// Grants or renews what it can, and says for each queue whether it did.
@@ -284,6 +297,16 @@ impl Turn<'_> {
         Ok(queues.iter().map(|queue| self.lock_one(group, member, queue).unwrap_or(false)).collect())
     }
 
+    /// A client may have an offset from a deleted topic of the same name, so its word on where to begin is not taken.
+    pub(super) fn begin_if_topic_is_newer(&mut self, id: LaneId) -> Result<()> {
+        let is_newer = || self.state.topics[&id.queue.topic].created_at > self.state.groups[&id.group].created_at;
+        if !self.is_begun(id) && is_newer() {
+            self.begin(id, None)?;
+            self.emit(Change::Rewound(id, true));
+        }
+        Ok(())
+    }
+
     fn lock_one(&mut self, group: GroupId, member: MemberId, queue: &StockQueue) -> Result<bool> {
         let topic = self.admit_topic(group, &queue.topic)?;
         let id = LaneId { group, queue: self.state.queue_in(topic, queue.queue)? };
@@ -292,17 +315,15 @@ impl Turn<'_> {
         if stock.broadcasting || found.model == MessageModel::Broadcasting {
             return Ok(true);
         }
+        self.begin_if_topic_is_newer(id)?;
         if !self.is_begun(id) {
+            let found = &self.state.groups[&group];
             // A member on a new connection may lock before its heartbeat has said where it starts.
             let start = stock.start.or_else(|| found.members.values().find_map(|other| other.stock()?.start));
             let open_start = start.or(found.config.start_from).is_none() && !self.is_retry_queue(id.queue);
-            let topic_is_newer = self.state.topics[&topic].created_at > found.created_at;
             self.begin(id, start)?;
             if open_start {
                 self.emit(Change::Provisional(id, true));
-            } else if topic_is_newer {
-                // The client may have an offset from a topic of this name that was deleted.
-                self.emit(Change::Rewound(id, true));
             }
         }
         let lane = self.state.lane(id);
@@ -323,7 +344,7 @@ impl Turn<'_> {
                     .filter(|earlier| *earlier != member && self.state.groups[&group].members.contains_key(earlier))
                 {
                     // Were it granted the queue again, it would go on with the messages in its cache.
-                    self.edit_stock(group, earlier, |stock| stock.must_drop = true);
+                    self.make_drop(group, earlier);
                 }
                 // It retries in its own memory.
                 self.make_ready(id, |hold| matches!(hold, Hold::Backoff(_) | Hold::Exhausted));
@@ -400,9 +421,8 @@ impl Turn<'_> {
         if !self.state.lane(id).rewound {
             self.emit(Change::Rewound(id, true));
         }
+        self.make_drop(id.group, holder);
         self.make_ready(id, |hold| *hold == Hold::Redriven);
-
-        self.edit_stock(id.group, holder, |stock| stock.must_drop = true);
         self.effects.rebalance.push(notice);
         true
     }

@@ -160,6 +160,7 @@ impl Turn<'_> {
             tenure.pulled = true;
         }
         if access != Access::Broadcast {
+            self.begin_if_topic_is_newer(id)?;
             // The first pull fixes the start, so that a successor does not choose a later one.
             let first = pull.offset.clamp(pulled.bounds.start, pulled.bounds.end);
             if !self.is_begun(id) && pull.offset > pulled.bounds.end {
@@ -221,6 +222,7 @@ impl Turn<'_> {
         if offset > self.log.end(id.queue) {
             return Err(Refusal::invalid(format!("offset {offset} is past the end of queue {}", queue.queue)));
         }
+        self.begin_if_topic_is_newer(id)?;
         self.begin(id, Some(Start::Offset(offset)))?;
         if self.state.lane(id).rewound { Ok(()) } else { self.settle_through(id, offset) }
     }

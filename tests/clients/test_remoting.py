@@ -160,16 +160,22 @@ def test_block_overrules_a_retry_limit_set_in_the_client(broker, client):
     assert broker.report()["dead_letters"] == 0
 
 
-def test_a_queue_that_is_held_but_not_advancing_is_reported_and_can_be_skipped(broker):
-    poison, _ = broker.send({"body": "poison"}, {"body": "after"})
-    consumer = broker.consumer("java5", handler=failing(b"poison"))
-    [stuck] = wait_for("the report", lambda: broker.report().get("stuck"))
-    assert (stuck["why"], stuck["queue"], stuck["offset"]) == ("Stalled", poison["queue"], 0)
-    assert stuck["message_id"] == poison["id"]
+# Java rebalances "orders" before "%RETRY%billing", and after "%RETRY%shipping".
+@pytest.mark.parametrize(
+    ("client", "group"), [("java5", "billing"), ("java5", "shipping"), ("java4", "shipping"), ("go", "shipping")]
+)
+def test_a_queue_that_is_held_but_not_advancing_is_reported_and_can_be_skipped(start_broker, client, group):
+    broker = start_broker()
+    broker.topic(queues=1)
+    [poison] = broker.send({"body": "poison"})
+    consumer = broker.consumer(client, group=group, handler=failing(b"poison"))
+    [stuck] = wait_for("the report", lambda: broker.report(group).get("stuck"))
+    assert (stuck["why"], stuck["offset"], stuck["message_id"]) == ("Stalled", 0, poison["id"])
 
-    broker.orderly("group", "skip", "billing", "--topic=orders", f"--queue={poison['queue']}", "--offset=0")
+    broker.orderly("group", "skip", group, "--topic=orders", "--queue=0", "--offset=0")
+    broker.send({"body": "after"})
     wait_for("the queue to move", lambda: b"after" in consumer.bodies())
-    assert "poison" in broker.orderly("dlq", "list", "billing", "-o", "json")
+    assert "poison" in broker.orderly("dlq", "list", group, "-o", "json")
 
 
 @pytest.mark.apache

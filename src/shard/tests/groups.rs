@@ -4,7 +4,7 @@ use super::*;
 use crate::{
     model::{MessageModel, OnExhausted, Ordering, RefusalKind, Start},
     wire::{
-        admin::{ListDeadLetters, Resolution, ResolveDeadLetters, Skip},
+        admin::{ListDeadLetters, Reset, Resolution, ResolveDeadLetters, Skip},
         native::{Extend, Renew},
         report::StuckBecause,
     },
@@ -290,7 +290,66 @@ fn a_skip_parks_its_key_even_when_no_other_can_be_parked() {
             break;
         }
     }
-    let skip = crate::wire::admin::Skip { group: GROUP.into(), topic: TOPIC.into(), queue: 0, offset: cap };
+    let skip = Skip { group: GROUP.into(), topic: TOPIC.into(), queue: 0, offset: cap };
     assert!(shard.turn().skip(&skip).unwrap().parked);
     assert_eq!(shard.take("ann", "*", 1_000, u64::MAX), []);
+}
+
+#[test]
+fn a_hung_handler_that_a_reset_waits_for_is_reported_and_can_be_skipped() {
+    for ordering in [Ordering::Queue, Ordering::Key] {
+        let mut shard = Shard::with_group(|group| (group.ordering, group.lease) = (ordering, 600_000));
+        shard.send("a1 a2");
+        let session = shard.join("ann");
+        shard.receive("ann", session);
+        shard.turn().reset(Reset { group: GROUP.into(), topic: None, queue: None, to: Start::Latest }).unwrap();
+        shard.send("a3");
+        shard.wait(20_000);
+        assert_eq!(shard.receive("ann", session), []);
+        let stuck = shard.group().stuck.remove(0);
+        assert_eq!((stuck.why, stuck.offset), (StuckBecause::Stalled, 0));
+        shard.turn().skip(&Skip { group: GROUP.into(), topic: TOPIC.into(), queue: 0, offset: 0 }).unwrap();
+        assert_eq!(bodies(&shard.receive("ann", session)), ["a3"]);
+    }
+}
+
+/// A group that gave [`TOPIC`] up while `a1` was waiting for its retry.
+fn with_a_key_left_behind(retention: Millis) -> Shard {
+    let mut shard = Shard::new(|topic| topic.retention = retention);
+    shard.turn().declare_topic(DeclareTopic { config: TopicConfig::new("other", 1), replacing: None }).unwrap();
+    shard.declare(|_| ());
+    shard.send("a1 a2");
+    let failed = shard.take("ann", "*", 1_000, 1).remove(0);
+    shard.settle("ann", &failed, retry());
+    shard.declare(|group| group.topics = vec!["other".into()]);
+    shard
+}
+
+#[test]
+fn a_key_in_a_topic_that_its_group_gave_up_pins_nothing() {
+    let mut shard = with_a_key_left_behind(1_000);
+    let config = GroupConfig { start_from: Some(Start::Offset(2)), ..GroupConfig::new("reader", [TOPIC]) };
+    shard.turn().declare_group(DeclareGroup { config, replacing: None }).unwrap();
+    shard.wait(2_000);
+    assert_eq!(shard.log.follower.floor(shard.log.follower.queue_id(TOPIC, 0).unwrap()), 2);
+}
+
+#[test]
+fn a_key_in_a_topic_that_its_group_gave_up_holds_up_no_change_of_ordering_and_is_not_lost() {
+    let mut shard = with_a_key_left_behind(1_000_000);
+    shard.declare(|group| (group.topics, group.ordering) = (vec!["other".into()], Ordering::None));
+    assert_eq!(shard.group().waiting, None);
+    shard.declare(|group| group.ordering = Ordering::None);
+    assert_eq!(bodies(&shard.take("ann", "*", 1_000, 2)), ["a1", "a2"]);
+}
+
+#[test]
+fn many_retries_that_fall_due_together_need_not_share_one_entry() {
+    let mut shard = Shard::with_group(|group| group.ordering = Ordering::Key);
+    shard.send("a1 b1 c1 d1 e1 f1");
+    shard.take("ann", "*", 1_000, 1).iter().for_each(|got| assert!(shard.settle("ann", got, retry())));
+    shard.wait(2_000);
+    shard.log.boundaries.clear();
+    shard.take("ann", "*", 1_000, 2);
+    assert!(shard.log.boundaries.len() >= 6);
 }
