@@ -242,13 +242,15 @@ impl Turn<'_> {
         let new_terms = (old.lease, old.handler_timeout, old.declared)
             != (config.lease, config.handler_timeout, config.declared)
             || old.topics.iter().any(|topic| !config.topics.contains(topic));
-        self.emit(Change::Group { id, config, parent: *parent, at: *created_at });
+        let change = Change::Group { id, config, parent: *parent, at: *created_at };
+        // These come first, so that a request that is cut short between two entries does the rest when it is repeated.
+        for lane in self.state.lanes_of(id).into_iter().filter(|_| new_retry) {
+            self.make_ready(lane, |hold| *hold == Hold::Exhausted);
+        }
+        self.emit(change);
         if new_terms {
             // Residents learn the group's terms, and are checked against them, when they join.
             self.state.group_mut(id).live.members.values_mut().for_each(|member| member.session = 0);
-        }
-        for lane in self.state.lanes_of(id).into_iter().filter(|_| new_retry) {
-            self.make_ready(lane, |hold| *hold == Hold::Exhausted);
         }
         self.switch_mode(id);
     }

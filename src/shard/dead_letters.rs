@@ -295,7 +295,9 @@ impl Turn<'_> {
             && key != 0;
         if rewound {
             // The reset has settled where the group goes on, and was only waiting for this handler.
-            self.take_back(id, key);
+            if lease.is_none() {
+                self.take_back(id, key);
+            }
         } else if parks {
             self.emit(Change::Key(
                 id,

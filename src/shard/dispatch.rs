@@ -95,6 +95,7 @@ impl Turn<'_> {
             self.state.groups[&group].config.handler_timeout.map_or(request.hold, |timeout| timeout.min(request.hold));
         let (keys, visit) = (request.max_messages as usize, Some((hold, request.request_id)));
         let handouts = self.handed_before(group, member, request.request_id)?;
+        self.effects.awaits_commit |= !handouts.is_empty();
         let keys = if handouts.is_empty() { keys } else { 0 };
         let round = Round { member, reply: reply_allowance(), keys, prefetch: None, visit, draining: false, handouts };
         self.serve(group, Some(&request.subscription.topic), round)

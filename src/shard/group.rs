@@ -41,6 +41,9 @@ pub(super) struct Group {
     pub lanes: FxHashMap<QueueId, Lane>,
     pub letters: Letters,
     pub totals: Totals,
+    /// A topic in which it had progress was deleted, so its stock clients may remember offsets that mean nothing.
+    #[serde(default)]
+    pub lost_a_topic: bool,
     #[serde(skip)]
     pub member_ids: BTreeMap<String, MemberId>,
     /// Stock members by their connection's address.
@@ -126,8 +129,9 @@ impl Library {
 pub(super) struct Tenure {
     /// It has pulled since it last took or unlocked the queue.
     pub pulled: bool,
-    /// Until this time, one unlock is expected that concerns an earlier tenure.
-    pub late_unlock_until: Millis,
+    /// Unlocks that concern earlier tenures, and until when they are expected.
+    pub late_unlocks: u32,
+    pub late_unlocks_until: Millis,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -206,6 +210,7 @@ impl Group {
             lanes: FxHashMap::default(),
             letters: Letters::default(),
             totals: Totals::default(),
+            lost_a_topic: false,
             member_ids: BTreeMap::new(),
             stock_ids: FxHashMap::default(),
             filters: BTreeMap::new(),
@@ -323,6 +328,7 @@ impl Group {
     }
 
     pub fn forget_topic(&mut self, topic: TopicId) {
+        self.lost_a_topic |= self.lanes.keys().any(|queue| queue.topic == topic);
         self.lanes.retain(|queue, _| queue.topic != topic);
         self.assignees.retain(|queue, _| queue.topic != topic);
         self.count_keys_out();

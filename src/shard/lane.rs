@@ -100,6 +100,9 @@ pub(super) struct Lane {
     pub lapsed_on: Option<MemberId>,
     /// Progress was moved under those who work on the queue. What they report no longer counts.
     pub rewound: bool,
+    /// Where progress was before that.
+    #[serde(default)]
+    pub rewound_from: Offset,
     /// A stock consumer has locked the queue but not yet said, by its first pull, where it starts.
     pub provisional: bool,
     /// No pending dead letter came from below this.
@@ -275,6 +278,9 @@ impl Lane {
     }
 
     pub fn reset(&mut self, cursor: Offset) {
+        if !self.rewound {
+            self.rewound_from = self.resume_at();
+        }
         for key in self.keys_where(|hold| !matches!(hold, Hold::Out(_))) {
             self.put_key(key, None);
         }

@@ -214,6 +214,9 @@ impl Turn<'_> {
         if every(500) {
             report_failure(self.apply_retention());
         }
+        if every(1_000) {
+            self.remind_to_drop();
+        }
         if every(4_000) {
             // Reports also change as time passes: a delivery stalls, a member falls idle.
             self.live.version.flow += 1;

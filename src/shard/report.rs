@@ -244,10 +244,10 @@ impl Turn<'_> {
     fn with_holder(&self, id: LaneId) -> Result<Option<(Offset, IndexEntry)>> {
         let (group, lane) = (&self.state.groups[&id.group], self.state.lane(id));
         if lane.rewound {
-            // A reset waits for the running handler, whose message only the run remembers.
-            let Some(&(offset, _)) = lane.live.run.as_ref().and_then(|run| run.unsettled.front()) else {
-                return Ok(None);
-            };
+            // A reset waits for a resident's running handler. A stock holder is made to drop its queue instead.
+            let is_resident = lane.lease.is_some_and(|lease| group.members[&lease.member].stock().is_none());
+            let running = lane.live.run.as_ref().map_or(Some(lane.rewound_from), |run| Some(run.unsettled.front()?.0));
+            let Some(offset) = running.filter(|_| is_resident) else { return Ok(None) };
             return Ok(self.entry(id.queue, offset)?.map(|entry| (offset, entry)));
         }
         let everything = TagFilter::default();

@@ -142,7 +142,7 @@ impl Turn<'_> {
         let lanes = self.state.groups.keys().map(|&group| LaneId { group, queue }).filter(|id| self.is_begun(*id));
         for id in lanes.collect::<Vec<_>>() {
             let lane = self.state.lane(id);
-            if !lane.open.is_empty() && !self.is_read(id) && lane.lowest_unsettled() < start {
+            if !lane.open.is_empty() && lane.cursor <= start && !self.is_read(id) {
                 // Nobody will settle its open keys, which would pin their later messages for ever.
                 self.emit(Change::Reset(id, start));
             }

@@ -267,7 +267,17 @@ impl Turn<'_> {
     fn lists_to_drop_all(&self, group: GroupId, member: MemberId) -> usize {
         let topics = &self.state.groups[&group].members[&member].subscriptions;
         let is_spread = |topic: &String| self.state.route(topic).is_ok_and(|route| route.placement.0.len() > 1);
-        (2 * topics.len().max(1) + 1) * if topics.keys().any(is_spread) { 4 } else { 1 }
+        (2 * topics.len().max(1) + 1) * if topics.keys().any(is_spread) { 3 } else { 1 }
+    }
+
+    /// Keeps a client asking that must drop its queues, since its last round may have asked only other shards.
+    pub(super) fn remind_to_drop(&mut self) {
+        for group in self.state.groups.values() {
+            let must_drop = |member: &&Member| member.stock().is_some_and(|stock| stock.present && stock.must_drop);
+            let notices =
+                group.members.values().filter(must_drop).map(|member| (member.address, group.config.name.clone()));
+            self.effects.rebalance.extend(notices);
+        }
     }
 
     fn make_drop(&mut self, group: GroupId, member: MemberId) {
@@ -298,9 +308,10 @@ impl Turn<'_> {
     }
 
     /// A client may have an offset from a deleted topic of the same name, so its word on where to begin is not taken.
-    pub(super) fn begin_if_topic_is_newer(&mut self, id: LaneId) -> Result<()> {
-        let is_newer = || self.state.topics[&id.queue.topic].created_at > self.state.groups[&id.group].created_at;
-        if !self.is_begun(id) && is_newer() {
+    pub(super) fn begin_if_made_anew(&mut self, id: LaneId) -> Result<()> {
+        let group = &self.state.groups[&id.group];
+        if group.lost_a_topic && !self.is_begun(id) && self.state.topics[&id.queue.topic].created_at > group.created_at
+        {
             self.begin(id, None)?;
             self.emit(Change::Rewound(id, true));
         }
@@ -315,15 +326,19 @@ impl Turn<'_> {
         if stock.broadcasting || found.model == MessageModel::Broadcasting {
             return Ok(true);
         }
-        self.begin_if_topic_is_newer(id)?;
+        self.begin_if_made_anew(id)?;
         if !self.is_begun(id) {
             let found = &self.state.groups[&group];
             // A member on a new connection may lock before its heartbeat has said where it starts.
             let start = stock.start.or_else(|| found.members.values().find_map(|other| other.stock()?.start));
             let open_start = start.or(found.config.start_from).is_none() && !self.is_retry_queue(id.queue);
+            let topic_is_newer = self.state.topics[&topic].created_at > found.created_at;
             self.begin(id, start)?;
             if open_start {
                 self.emit(Change::Provisional(id, true));
+            } else if topic_is_newer {
+                // The group may have been deleted and made again along with the topic.
+                self.emit(Change::Rewound(id, true));
             }
         }
         let lane = self.state.lane(id);
@@ -373,7 +388,8 @@ impl Turn<'_> {
             let id = LaneId { group, queue: self.state.queue_id(&queue.topic, queue.queue)? };
             let now = self.now.steady;
             if let Some(tenure) = member.and_then(|member| self.tenure(id, member)) {
-                if one_way && now < std::mem::take(&mut tenure.late_unlock_until) {
+                if one_way && now < tenure.late_unlocks_until && tenure.late_unlocks > 0 {
+                    tenure.late_unlocks -= 1;
                     continue;
                 }
                 tenure.pulled = false;
@@ -422,7 +438,10 @@ impl Turn<'_> {
             self.emit(Change::Rewound(id, true));
         }
         self.make_drop(id.group, holder);
-        self.make_ready(id, |hold| *hold == Hold::Redriven);
+        // Not by `make_ready`, which could part these keys from the record that their dead letters are resolved.
+        for key in self.state.lane(id).keys_where(|hold| *hold == Hold::Redriven) {
+            self.emit(Change::Key(id, key, Some(self.state.lane(id).open[&key].with(Hold::Ready))));
+        }
         self.effects.rebalance.push(notice);
         true
     }

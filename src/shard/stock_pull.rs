@@ -135,7 +135,8 @@ impl Turn<'_> {
         let (now, asker) = (self.now.steady, self.state.groups[&id.group].stock_ids.get(&address).copied());
         // A client asks when it takes a queue. If it never unlocked this one, that unlock is still to come.
         if let Some(tenure) = asker.and_then(|asker| self.tenure(id, asker)).filter(|tenure| tenure.pulled) {
-            *tenure = Tenure { pulled: false, late_unlock_until: now + LATE_UNLOCK_WITHIN };
+            let late_unlocks = if now < tenure.late_unlocks_until { tenure.late_unlocks + 1 } else { 1 };
+            *tenure = Tenure { pulled: false, late_unlocks, late_unlocks_until: now + LATE_UNLOCK_WITHIN };
         }
         let group = &self.state.groups[&id.group];
         if let Some(lane) = group.lanes.get(&id.queue) {
@@ -160,7 +161,7 @@ impl Turn<'_> {
             tenure.pulled = true;
         }
         if access != Access::Broadcast {
-            self.begin_if_topic_is_newer(id)?;
+            self.begin_if_made_anew(id)?;
             // The first pull fixes the start, so that a successor does not choose a later one.
             let first = pull.offset.clamp(pulled.bounds.start, pulled.bounds.end);
             if !self.is_begun(id) && pull.offset > pulled.bounds.end {
@@ -222,7 +223,7 @@ impl Turn<'_> {
         if offset > self.log.end(id.queue) {
             return Err(Refusal::invalid(format!("offset {offset} is past the end of queue {}", queue.queue)));
         }
-        self.begin_if_topic_is_newer(id)?;
+        self.begin_if_made_anew(id)?;
         self.begin(id, Some(Start::Offset(offset)))?;
         if self.state.lane(id).rewound { Ok(()) } else { self.settle_through(id, offset) }
     }

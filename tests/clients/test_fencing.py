@@ -145,12 +145,13 @@ def test_a_commit_just_after_the_unlock_counts_until_another_holds_the_queue(bro
 
 def test_java_4_s_late_unlock_does_not_free_a_queue_that_it_has_taken_again(broker):
     holder, other = Member(broker, "a", version=JAVA_4), Member(broker, "b")
-    for _ in range(2):
+    for _ in range(3):
         assert holder.lock()
         assert holder.progress() == holder.progress() == 0
         holder.pull(0)
-    holder.unlock()
-    assert not other.lock()
+    for _ in range(2):
+        holder.unlock()
+        assert not other.lock()
     holder.unlock()
     assert other.lock()
 
@@ -193,6 +194,23 @@ def test_an_offset_from_a_deleted_topic_skips_nothing_in_the_new_one_of_its_name
     assert not orderly or member.lock()
     assert moved_to(member.pull(6, commit=6)) == 0
     assert first_offset(member.pull(0)) == 0
+
+
+def test_a_client_chooses_its_own_start_in_a_topic_that_is_newer_than_its_group(start_broker):
+    broker = start_broker()
+    broker.group(ordering="None")
+    time.sleep(0.01)
+    broker.topic(queues=1)
+    broker.send(*({"body": str(number)} for number in range(10)))
+    assert first_offset(Member(broker, "a").pull(6)) == 6
+
+
+def test_a_member_that_must_drop_its_queues_is_reminded_until_it_has(broker):
+    member = Member(broker, "a")
+    assert member.lock()
+    broker.orderly("group", "reset", "billing", "--to-latest")
+    member.connection.requests.clear()
+    wait_for("reminders", lambda: member.progress() == 10 and len(member.connection.requests) >= 3)
 
 
 def test_a_question_about_progress_is_never_answered_with_an_error_that_java_4_would_take_for_none(broker):

@@ -178,7 +178,7 @@ impl Session {
             tokio::select! {
                             biased;
                             () = &mut stopping, if !leaving => return Ok(Ending::Outdated),
-            Ok(()) = &mut moved, if !leaving => return Ok(Ending::Outdated),
+            Ok(()) = &mut moved => return Ok(Ending::Outdated),
                             renewed = &mut renewing => {
                                 let sent_at = renewed?;
                                 self.holdings.lease.send_modify(|terms| terms.until = sent_at + trusted(lease));

@@ -297,11 +297,15 @@ fn a_skip_parks_its_key_even_when_no_other_can_be_parked() {
 
 #[test]
 fn a_hung_handler_that_a_reset_waits_for_is_reported_and_can_be_skipped() {
-    for ordering in [Ordering::Queue, Ordering::Key] {
+    for (ordering, fails_over) in [(Ordering::Queue, false), (Ordering::Queue, true), (Ordering::Key, false)] {
         let mut shard = Shard::with_group(|group| (group.ordering, group.lease) = (ordering, 600_000));
         shard.send("a1 a2");
-        let session = shard.join("ann");
-        shard.receive("ann", session);
+        let mut session = shard.join("ann");
+        let hung = shard.receive("ann", session).remove(0);
+        if fails_over {
+            shard.fail_over();
+            session = shard.try_join("ann", "*", vec![hung.receipt.token]).unwrap();
+        }
         shard.turn().reset(Reset { group: GROUP.into(), topic: None, queue: None, to: Start::Latest }).unwrap();
         shard.send("a3");
         shard.wait(20_000);
@@ -352,4 +356,21 @@ fn many_retries_that_fall_due_together_need_not_share_one_entry() {
     shard.log.boundaries.clear();
     shard.take("ann", "*", 1_000, 2);
     assert!(shard.log.boundaries.len() >= 6);
+}
+
+#[test]
+fn a_skip_during_a_reset_leaves_a_redrive_of_the_same_key_standing() {
+    let mut shard =
+        Shard::with_group(|group| (group.retry.on_exhausted, group.lease) = (OnExhausted::DeadLetter, 600_000));
+    shard.send("a1 a2");
+    let session = shard.join("ann");
+    let first = shard.receive("ann", session).remove(0);
+    shard.settle("ann", &first, give_up());
+    assert_eq!(bodies(&shard.receive("ann", session)), ["a2"]);
+    shard.turn().reset(Reset { group: GROUP.into(), topic: None, queue: None, to: Start::Latest }).unwrap();
+    let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+    shard.turn().resolve_dead_letters(&redrive).unwrap();
+    shard.wait(20_000);
+    shard.turn().skip(&Skip { group: GROUP.into(), topic: TOPIC.into(), queue: 0, offset: 1 }).unwrap();
+    assert_eq!(bodies(&shard.receive("ann", session)), ["a1"]);
 }
