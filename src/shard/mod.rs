@@ -25,6 +25,7 @@ mod room;
 mod send;
 mod settle;
 mod state;
+mod stock_locks;
 mod stock_members;
 mod stock_pull;
 #[cfg(test)]
