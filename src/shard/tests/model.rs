@@ -111,15 +111,15 @@ impl World {
     }
 
     fn receive(&mut self, member: usize) {
-        let (name, holder) = (MEMBERS[member], self.holder());
+        let (name, holder, lease) = (MEMBERS[member], self.holder(), self.shard.group().queues[0].token);
         self.requests += 1;
         let most = self.random.u32(1..8);
         let (got, recalled) = match member {
             VISITOR => (self.shard.take(name, "*", 3_600_000, self.requests), Vec::new()),
             _ => self.shard.try_receive(name, self.members[member].session, most).unwrap(),
         };
-        let in_run = |token| self.members[member].held.iter().any(|held| held.run && held.receipt.token == token);
-        if recalled.iter().any(|token| !in_run(*token)) {
+        // One request can end an idle lease and begin the next.
+        if self.shard.group().queues[0].token != lease {
             self.lease_ended();
         }
         let mut allowed = self.deliverable();
