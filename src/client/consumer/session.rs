@@ -176,25 +176,25 @@ impl Session {
                 return self.leave(connection).await;
             }
             tokio::select! {
-                            biased;
-                            () = &mut stopping, if !leaving => return Ok(Ending::Outdated),
-            Ok(()) = &mut moved => return Ok(Ending::Outdated),
-                            renewed = &mut renewing => {
-                                let sent_at = renewed?;
-                                self.holdings.lease.send_modify(|terms| terms.until = sent_at + trusted(lease));
-                                renewing.set(renewal_after(sent_at));
-                            }
-                            settled = &mut settling => self.settled(settled)?,
-                            received = &mut receiving => {
-                                self.holdings.accept(received?);
-                                receiving.set(connection.request(&receive).fuse());
-                            }
-                            Some(event) = self.events.recv() => {
-                                self.holdings.note(event);
-                                self.note_events();
-                            }
-                            () = connection.closed(), if leaving => return Err(CallError::Unreachable("the connection closed".into())),
-                        }
+                biased;
+                () = &mut stopping, if !leaving => return Ok(Ending::Outdated),
+                Ok(()) = &mut moved => return Ok(Ending::Outdated),
+                renewed = &mut renewing => {
+                    let sent_at = renewed?;
+                    self.holdings.lease.send_modify(|terms| terms.until = sent_at + trusted(lease));
+                    renewing.set(renewal_after(sent_at));
+                }
+                settled = &mut settling => self.settled(settled)?,
+                received = &mut receiving => {
+                    self.holdings.accept(received?);
+                    receiving.set(connection.request(&receive).fuse());
+                }
+                Some(event) = self.events.recv() => {
+                    self.holdings.note(event);
+                    self.note_events();
+                }
+                () = connection.closed(), if leaving => return Err(CallError::Unreachable("the connection closed".into())),
+            }
         }
     }
 
