@@ -1,5 +1,3 @@
-use serde::{Deserialize, Serialize};
-
 use super::{Refusal, limits};
 
 /// The hash under which a tag is indexed. 0 stands for no tag.
@@ -8,7 +6,7 @@ pub fn tag_hash(tag: &[u8]) -> u32 {
 }
 
 /// The tags that a subscription wants. The default wants every message.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct TagFilter {
     /// Sorted, so that two spellings of one filter are equal.
     tags: Vec<(u32, String)>,
@@ -22,10 +20,21 @@ impl TagFilter {
         }
         let tags = || expression.split("||").map(str::trim).filter(|tag| !tag.is_empty());
         Refusal::past_limit("tags in a filter", tags().count(), limits::FILTER_TAGS)?;
-        let mut tags: Vec<_> = tags().map(|tag| (tag_hash(tag.as_bytes()), tag.to_owned())).collect();
-        tags.sort();
-        tags.dedup();
-        Ok(Self { tags })
+        Ok(tags().collect())
+    }
+
+    /// The filter that takes every message.
+    pub fn everything() -> &'static Self {
+        static EVERYTHING: TagFilter = TagFilter { tags: Vec::new() };
+        &EVERYTHING
+    }
+
+    pub fn is_everything(&self) -> bool {
+        self.tags.is_empty()
+    }
+
+    pub fn tags(&self) -> impl Iterator<Item = &str> {
+        self.tags.iter().map(|(_, tag)| tag.as_str())
     }
 
     pub fn wants(&self, tag: Option<&str>) -> bool {
@@ -38,9 +47,18 @@ impl TagFilter {
     }
 }
 
+impl<'a> FromIterator<&'a str> for TagFilter {
+    fn from_iter<T: IntoIterator<Item = &'a str>>(tags: T) -> Self {
+        let mut tags: Vec<_> = tags.into_iter().map(|tag| (tag_hash(tag.as_bytes()), tag.to_owned())).collect();
+        tags.sort();
+        tags.dedup();
+        Self { tags }
+    }
+}
+
 impl std::fmt::Display for TagFilter {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut tags: Vec<_> = self.tags.iter().map(|(_, tag)| tag.as_str()).collect();
+        let mut tags: Vec<_> = self.tags().collect();
         tags.sort_unstable();
         formatter.write_str(&if tags.is_empty() { "*".into() } else { tags.join(" || ") })
     }

@@ -48,6 +48,10 @@ pub const QUEUES_PER_TOPIC: usize = 1024;
 pub const GROUPS: usize = 10_000;
 pub const MEMBERS_PER_GROUP: usize = 5_000;
 pub const TOPICS_PER_GROUP: usize = 1024;
+/// Pairs of group and topic that have had a tag filter, per shard.
+pub const FILTERS: usize = 100_000;
+/// Stock clients that a shard remembers as having lost a lock. Past it the oldest is forgotten.
+pub const LAPSES: usize = 10_000;
 /// Keys of one queue that one group has begun and not finished. At the limit no further key begins.
 pub const OPEN_KEYS: usize = 32_768;
 /// Parked keys of one queue in one group. At the limit the next exhausted message blocks the queue.

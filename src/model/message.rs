@@ -19,7 +19,7 @@ pub struct Message {
 }
 
 impl Message {
-    const COMPRESSED: i32 = 0x1;
+    pub const COMPRESSED: i32 = 0x1;
 
     /// The key that orders this message.
     pub fn key(&self) -> Option<&str> {
@@ -39,8 +39,11 @@ impl Message {
         self.body.len() + self.properties.encoded().len() + 64
     }
 
-    /// Refuses a message that is past a limit.
+    /// Refuses a message that is empty or past a limit.
     pub fn check(&self) -> Result<(), Refusal> {
+        if self.body.is_empty() {
+            return Err(Refusal::invalid("the body is empty, which Java consumers cannot handle; send at least one byte"));
+        }
         Refusal::past_limit("bytes in a body", self.body.len(), limits::BODY_BYTES)?;
         let properties = self.properties.encoded().len();
         Refusal::past_limit("bytes of properties", properties, limits::PROPERTIES_BYTES)?;

@@ -23,7 +23,7 @@ pub use outcome::Outcome;
 pub use properties::Properties;
 pub use refusal::{Refusal, RefusalKind};
 use serde::{Deserialize, Serialize};
-pub use stamp::{IndexEntry, KeyId, Stamp, Traits, key_id};
+pub use stamp::{IndexEntry, KeyId, Stamp, Traits, key_id, lone_key};
 
 /// A message's place in its queue, counted from 0.
 pub type Offset = u64;
@@ -37,6 +37,11 @@ pub type ShardNumber = u16;
 pub type Token = u64;
 /// A length of time, or a time since the Unix epoch, in milliseconds.
 pub type Millis = u64;
+/// Says which stored records a build can read. A shard writes none above the level that all its replicas support.
+pub type FeatureLevel = u32;
+
+/// The highest level that this build supports.
+pub const FEATURE_LEVEL: FeatureLevel = 2;
 
 /// A topic's number within one shard. A topic that is deleted and made again gets a new one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

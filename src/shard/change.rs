@@ -1,20 +1,21 @@
-//! Everything but messages that the log holds. This is a stored format: add variants, and change none.
-
-use serde::{Deserialize, Serialize};
+//! Everything but messages that the log holds. [`super::records`] says how it is stored.
 
 use super::{
+    filters::GroupFilter,
     group::{GroupId, Member, MemberId},
+    history::Mark,
     lane::{LaneId, Lease, OpenKey},
+    stock::Lapse,
 };
 use crate::{
     model::{
-        GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, ShardAddress, TopicConfig,
+        FeatureLevel, GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, ShardAddress, TopicConfig,
         TopicId,
     },
     wire::native::SendNumber,
 };
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub enum Change {
     Replicas(u8),
     Shards(Vec<ShardAddress>),
@@ -98,18 +99,66 @@ pub enum Change {
         below: Offset,
         count: u64,
     },
+
+    Level(FeatureLevel),
+    /// It goes by names, since the group or the topic may not exist on this shard yet.
+    Filter {
+        group: String,
+        topic: String,
+        filter: GroupFilter,
+    },
+    Marked(LaneId, Mark),
+    /// A stock member has begun at the lane's progress, so its offsets can be believed, or (false) they no longer can.
+    InStep(LaneId, MemberId, bool),
+    /// A stock client has lost a lock and may still have that queue's messages, or (`None`) has dropped them.
+    Lapsed {
+        group: String,
+        client_id: String,
+        lapse: Option<Lapse>,
+    },
+    /// A stock consumer's retry waits at this place among the delayed messages.
+    RetryDelayed {
+        group: GroupId,
+        level: QueueNumber,
+        offset: Offset,
+    },
 }
 
 impl Change {
-    /// Changes that come with every message leave field names out.
-    pub fn encode(&self, out: &mut Vec<u8>) {
-        let frequent = matches!(self, Self::Key(..) | Self::Cursor(..) | Self::Again(..) | Self::Numbered { .. });
-        let write = if frequent { rmp_serde::encode::write } else { rmp_serde::encode::write_named };
-        write(out, self).expect("a change is plain data");
-    }
-
-    pub fn decode(bytes: &[u8]) -> Result<Self, rmp_serde::decode::Error> {
-        rmp_serde::from_slice(bytes)
+    /// The feature level from which it may be logged.
+    pub fn level(&self) -> FeatureLevel {
+        match self {
+            Self::Replicas(_)
+            | Self::Shards(_)
+            | Self::Topic { .. }
+            | Self::TopicDeleted(_)
+            | Self::Trimmed { .. }
+            | Self::Numbered { .. }
+            | Self::ProducersForgotten { .. }
+            | Self::Group { .. }
+            | Self::GroupDeleted(_)
+            | Self::Mode { .. }
+            | Self::Member { .. }
+            | Self::MemberGone { .. }
+            | Self::Assigned(..)
+            | Self::Counted { .. }
+            | Self::Granted(..)
+            | Self::Released(..)
+            | Self::Cursor(..)
+            | Self::Key(..)
+            | Self::Again(..)
+            | Self::Reset(..)
+            | Self::Rewound(..)
+            | Self::Provisional(..)
+            | Self::DeadLettered { .. }
+            | Self::Resolved { .. } => 1,
+            Self::Filter { .. }
+            | Self::Marked(..)
+            | Self::InStep(..)
+            | Self::Lapsed { .. }
+            | Self::RetryDelayed { .. } => 2,
+            Self::Level(level) => *level,
+        }
     }
 
     /// Whether a controller should hear of it at once.
@@ -126,9 +175,11 @@ impl Change {
                 | Self::Member { .. }
                 | Self::MemberGone { .. }
                 | Self::Assigned(..)
+                | Self::Level(_)
         )
     }
 
+    /// The group whose waiting consumers it concerns.
     pub(super) fn group(&self) -> Option<GroupId> {
         match self {
             Self::Replicas(_)
@@ -137,7 +188,13 @@ impl Change {
             | Self::TopicDeleted(_)
             | Self::Trimmed { .. }
             | Self::Numbered { .. }
-            | Self::ProducersForgotten { .. } => None,
+            | Self::ProducersForgotten { .. }
+            | Self::Level(_)
+            | Self::Filter { .. }
+            | Self::Marked(..)
+            | Self::InStep(..)
+            | Self::Lapsed { .. }
+            | Self::RetryDelayed { .. } => None,
             Self::Group { id: group, .. }
             | Self::GroupDeleted(group)
             | Self::Mode { group, .. }

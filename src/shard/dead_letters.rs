@@ -177,7 +177,7 @@ impl Turn<'_> {
         let mut count = copies.len() as u64;
         // After a reset, the keys that are still out have no place in the lane yet.
         let is_draining = |(lane, ..): (LaneId, Offset, KeyId)| {
-            self.state.lane(lane).rewound && !self.state.lane(lane).by_hold.out.is_empty()
+            self.state.lane(lane).is_rewound() && !self.state.lane(lane).by_hold.out.is_empty()
         };
         if copies.iter().filter_map(|copy| self.original(head, &copy.message)).any(is_draining) {
             return Err(Busy.because("the group was reset, and its running handlers have not ended yet"));
@@ -233,7 +233,7 @@ impl Turn<'_> {
             self.emit(Change::Key(id, key, changed));
         }
         let (group, lane) = (&self.state.groups[&id.group], self.state.lane(id));
-        if lane.lease.is_none() && lane.by_hold.out.is_empty() && !lane.rewound && !group.stock_ids.is_empty() {
+        if lane.lease.is_none() && lane.by_hold.out.is_empty() && !lane.is_rewound() && !group.stock_ids.is_empty() {
             // A stock consumer may be about to commit, or to lock the queue again, with an offset past the message.
             self.emit(Change::Rewound(id, true));
         }
@@ -276,7 +276,7 @@ impl Turn<'_> {
         let (offset, ordering) = (request.offset, self.ordering_of(id));
         let (key, lease) = (unit_of(ordering, offset, &entry), self.state.lane(id).lease);
         // Under a lease, only the first message of the queue is ever stalled.
-        let rewound = self.state.lane(id).rewound && why == StuckBecause::Stalled;
+        let rewound = self.state.lane(id).is_rewound() && why == StuckBecause::Stalled;
         if lease.is_some() && why == StuckBecause::Stalled && !rewound {
             self.open_head(id, offset, key)?;
         }

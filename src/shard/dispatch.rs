@@ -203,7 +203,7 @@ impl Turn<'_> {
                 if by_queue
                     && ours
                     && !paused
-                    && !lane.rewound
+                    && !lane.is_rewound()
                     && lane.by_hold.redriven == 0
                     && lane.live.run.is_some()
                     && !lane.live.recalled =>
@@ -248,12 +248,12 @@ impl Turn<'_> {
     /// Readies the keys whose retry is due. False while an unleased lane can hand out nothing.
     fn make_due(&mut self, id: LaneId) -> bool {
         let lane = self.state.lane(id);
-        if lane.live.resting_until > self.now.steady || (lane.rewound && !lane.by_hold.out.is_empty()) {
+        if lane.live.resting_until > self.now.steady || (lane.is_rewound() && !lane.by_hold.out.is_empty()) {
             return false;
         }
         let due: Vec<_> =
             lane.by_hold.backoff.iter().take_while(|(until, _)| *until <= self.now.wall).map(|(_, key)| *key).collect();
-        if lane.rewound {
+        if lane.is_rewound() {
             self.emit(Change::Rewound(id, false));
         }
         due.into_iter().for_each(|key| self.set_hold(id, key, Hold::Ready));

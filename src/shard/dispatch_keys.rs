@@ -48,7 +48,7 @@ impl Turn<'_> {
         round.reply.spend(&message.1);
         let out = Out { member: round.member, token, offset: message.0, visit: round.visit };
         self.emit(Change::Key(id, key, Some(OpenKey { hold: Hold::Out(out), ..open })));
-        self.state.lane_mut(id).by_hold.out.insert(key, self.now.steady);
+        self.state.time_grant(id, key, self.now.steady);
     }
 
     pub(super) fn hand_out_keys(
@@ -128,7 +128,7 @@ impl Turn<'_> {
         })?;
         *budget = budget.saturating_sub(next - from + 1);
         let rest = (next < lane.cursor).then(|| OpenKey { from: open.from.max(next), ..open.clone() });
-        self.state.lane_mut(id).live.next_of.extend(seen);
+        self.state.live_lane(id).next_of.extend(seen);
         if found.is_none() {
             assert!(rest.is_some(), "an open key has a message below the cursor");
             self.emit(Change::Key(id, key, rest));

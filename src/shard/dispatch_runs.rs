@@ -43,7 +43,7 @@ impl Turn<'_> {
                 );
             }
             self.effects.unfinished |= picked.next - next >= SCAN_BUDGET;
-            let live = &mut self.state.lane_mut(id).live;
+            let live = self.state.live_lane(id);
             if alone == Some(0) && idle {
                 live.alone_until = live.alone_until.max(picked.messages[0].0 + 1);
             }
@@ -59,7 +59,7 @@ impl Turn<'_> {
 
     /// Asks the holder for its lease. Returns true if the lease could end at once, because nothing is unsettled.
     pub(super) fn recall(&mut self, id: LaneId, lease: Lease) -> bool {
-        let live = &mut self.state.lane_mut(id).live;
+        let live = self.state.live_lane(id);
         let idle = live.run.as_ref().is_some_and(|run| run.unsettled.is_empty());
         if !std::mem::replace(&mut live.recalled, true) {
             self.state.group_mut(id.group).live_member(lease.member).recalled.push(lease.token);

@@ -6,27 +6,27 @@ use std::{
 };
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
 use super::{
+    filters::FILTER_GRACE,
     lane::{Lane, OpenKey},
-    stock_members::SILENCE_LIMIT,
+    stock::{LiveStock, SILENCE_LIMIT, Stock},
 };
 use crate::{
     model::{
-        GroupConfig, KeyId, Language, MessageModel, Millis, Offset, Ordering, QueueId, Start, TagFilter, Token, TopicId,
+        GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, TagFilter, Token, TopicId,
     },
     wire::report::Totals,
 };
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct GroupId(pub(super) u32);
 
 /// Later members have higher numbers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MemberId(pub(super) u64);
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub(super) struct Group {
     pub config: GroupConfig,
     /// The ordering and model in effect, which follow `config` when that is safe.
@@ -42,31 +42,25 @@ pub(super) struct Group {
     pub letters: Letters,
     pub totals: Totals,
     /// A topic in which it had progress was deleted, so its stock clients may remember offsets that mean nothing.
-    #[serde(default)]
     pub lost_a_topic: bool,
-    #[serde(skip)]
+    /// For each delay level, the offset of the last retry that a stock member put there.
+    pub delayed_retries: BTreeMap<QueueNumber, Offset>,
     pub member_ids: BTreeMap<String, MemberId>,
     /// Stock members by their connection's address.
-    #[serde(skip)]
     pub stock_ids: FxHashMap<SocketAddr, MemberId>,
-    /// For each topic, the filter of the oldest member that subscribes to it. Progress is shared, so all must use it.
-    #[serde(skip)]
-    pub filters: BTreeMap<String, TagFilter>,
     /// How many keys are out with each member.
-    #[serde(skip)]
     pub keys_out: FxHashMap<MemberId, u32>,
-    #[serde(skip)]
     pub live: LiveGroup,
 }
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct LiveGroup {
     pub members: FxHashMap<MemberId, LiveMember>,
-    /// Why a consumer was last turned away, and when.
-    pub refused: Option<(String, Millis)>,
+    /// Since when all members of an undeclared group have been broadcasting.
+    pub broadcasting_since: Option<Millis>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Member {
     pub(super) name: String,
     pub(super) role: Role,
@@ -76,62 +70,18 @@ pub struct Member {
     pub(super) lease: Millis,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) enum Role {
     Resident {
         instance: u64,
         attempt: u64,
         /// Its latest deliveries that were skipped by hand. It may lose its connection before it hears of them.
-        #[serde(default)]
         revoked: Vec<(Token, Offset)>,
     },
     Visitor {
         renews: bool,
     },
     Stock(Stock),
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Stock {
-    /// The member's name too, unless an earlier member has the same id.
-    pub client_id: String,
-    /// False once it has left or fallen silent. It stays on record until its leases end.
-    pub present: bool,
-    /// It has asked for a lock, which is the only sign of an orderly listener.
-    pub orderly: bool,
-    pub broadcasting: bool,
-    pub start: Option<Start>,
-    /// It may have messages in its cache that it must not handle, so it has to drop its queues before it goes on.
-    pub must_drop: bool,
-    #[serde(default)]
-    pub library: Library,
-}
-
-/// What a stock client's heartbeat says of the client itself.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Library {
-    pub language: Language,
-    /// An ordinal in RocketMQ's list of releases.
-    pub version: i32,
-    /// Whether the application pulls, instead of having a listener.
-    pub pulls: bool,
-}
-
-impl Library {
-    /// Java before 5.0 sends its unlock 20 s after it drops a busy queue, even if it has taken the queue again.
-    pub(super) fn unlocks_late(self) -> bool {
-        self.language == Language::Java && self.version < 413
-    }
-}
-
-/// Where a client that [unlocks late](Library::unlocks_late) stands with one queue.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Tenure {
-    /// It has pulled since it last took or unlocked the queue.
-    pub pulled: bool,
-    /// Unlocks that concern earlier tenures, and until when they are expected.
-    pub late_unlocks: u32,
-    pub late_unlocks_until: Millis,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -149,22 +99,15 @@ pub(super) struct LiveMember {
     pub polling_until: BTreeMap<String, Millis>,
     /// The last message that it was given on suspicion of crashing consumers.
     pub suspect: Option<(QueueId, KeyId)>,
-    /// A stock member has spoken on its connection since this leader took over, and has not closed it.
-    pub connected: bool,
-    /// A stock member was refused for being concurrent, so until this time the others must not leave it a share.
-    /// Without a share it asks for nothing, so only time can let it try again.
-    pub shut_out_until: Millis,
-    /// The lists of members that a stock member was left out of, to make it drop its queues.
-    pub left_out: usize,
-    pub tenures: FxHashMap<QueueId, Tenure>,
+    pub stock: LiveStock,
 }
 
 /// Which copies in the group's dead-letter topic are dealt with.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Letters {
     pub pending: u64,
     pub resolved_below: Offset,
-    by_key: FxHashMap<KeyId, Offset>,
+    pub by_key: FxHashMap<KeyId, Offset>,
 }
 
 impl Letters {
@@ -190,6 +133,11 @@ impl Member {
         if let Role::Stock(stock) = &self.role { Some(stock) } else { None }
     }
 
+    /// Whether it is a stock consumer that keeps its own progress.
+    pub(super) fn broadcasts(&self) -> bool {
+        self.stock().is_some_and(|stock| stock.broadcasting)
+    }
+
     pub(super) fn is_present(&self) -> bool {
         self.stock().is_none_or(|stock| stock.present)
     }
@@ -211,9 +159,9 @@ impl Group {
             letters: Letters::default(),
             totals: Totals::default(),
             lost_a_topic: false,
+            delayed_retries: BTreeMap::new(),
             member_ids: BTreeMap::new(),
             stock_ids: FxHashMap::default(),
-            filters: BTreeMap::new(),
             keys_out: FxHashMap::default(),
             live: LiveGroup::default(),
         }
@@ -224,7 +172,6 @@ impl Group {
             self.index_member(id, &member);
             self.members.insert(id, member);
         }
-        self.choose_filters();
         self.lanes.values_mut().for_each(Lane::restore);
         self.count_keys_out();
     }
@@ -239,9 +186,9 @@ impl Group {
     pub fn renew_all(&mut self, now: Millis) {
         for (id, member) in &self.members {
             let patience = if member.stock().is_some() { SILENCE_LIMIT } else { member.lease };
-            self.live
-                .members
-                .insert(*id, LiveMember { expires_at: now + patience, served_at: now, ..LiveMember::default() });
+            let polling_until = member.subscriptions.keys().map(|topic| (topic.clone(), now + FILTER_GRACE)).collect();
+            let live = LiveMember { expires_at: now + patience, served_at: now, polling_until, ..LiveMember::default() };
+            self.live.members.insert(*id, live);
         }
         self.lanes.values_mut().for_each(|lane| lane.renew_all(now));
     }
@@ -260,8 +207,17 @@ impl Group {
 
     /// Whether a consumer that does not keep the order is out of place. An undeclared group goes by its members.
     pub fn keeps_order(&self) -> bool {
-        let orderly = |member: &Member| member.stock().is_none_or(|stock| stock.orderly && stock.present);
+        let orderly = |member: &Member| member.stock().is_none_or(|stock| stock.orderly && stock.present && !stock.broadcasting);
         self.ordering != Ordering::None && (self.config.declared || self.members.values().any(orderly))
+    }
+
+    pub fn holds_a_lease(&self, member: MemberId) -> bool {
+        self.lanes.values().any(|lane| lane.holder() == Some(member))
+    }
+
+    /// Whether a member is there, or may still be working on something.
+    pub fn is_active(&self, member: MemberId) -> bool {
+        self.members[&member].is_present() || self.holds_a_lease(member)
     }
 
     pub fn is_switching(&self) -> bool {
@@ -279,7 +235,6 @@ impl Group {
             self.assignees.retain(|_, assignee| *assignee != id);
         }
         self.members.insert(id, member);
-        self.choose_filters();
     }
 
     pub fn remove_member(&mut self, id: MemberId, at: Millis) {
@@ -289,7 +244,10 @@ impl Group {
         self.keys_out.remove(&id);
         self.assignees.retain(|_, assignee| *assignee != id);
         self.last_left_at = at;
-        self.choose_filters();
+        for lane in self.lanes.values_mut() {
+            lane.in_step.remove(&id);
+            lane.live.readers.remove(&id);
+        }
     }
 
     fn index_member(&mut self, id: MemberId, member: &Member) {
@@ -303,17 +261,6 @@ impl Group {
         if let Some(old) = self.members.get(&id) {
             self.member_ids.remove(&old.name);
             self.stock_ids.retain(|_, found| *found != id);
-        }
-    }
-
-    fn choose_filters(&mut self) {
-        self.filters.clear();
-        for (topic, filter) in
-            self.members.values().filter(|member| member.is_present()).flat_map(|member| &member.subscriptions)
-        {
-            if !self.filters.contains_key(topic) {
-                self.filters.insert(topic.clone(), filter.clone());
-            }
         }
     }
 

@@ -7,25 +7,28 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
-use super::group::{GroupId, MemberId};
+use super::{
+    group::{GroupId, MemberId},
+    history::History,
+    stock::Reader,
+};
 use crate::model::{KeyId, Millis, Offset, QueueId, Token};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LaneId {
     pub(super) group: GroupId,
     pub(super) queue: QueueId,
 }
 
 /// A grant of the whole queue. While there is one, no key is out.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Lease {
     pub(super) member: MemberId,
     pub(super) token: Token,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct OpenKey {
     /// The key's messages below this are settled, but for those in `again`. It need not be one of them.
     pub(super) from: Offset,
@@ -35,7 +38,7 @@ pub struct OpenKey {
     pub(super) failure: Option<Box<Failure>>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Hold {
     Ready,
     Out(Out),
@@ -50,7 +53,7 @@ pub(super) enum Hold {
 }
 
 /// A grant of one message.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Out {
     pub member: MemberId,
     pub token: Token,
@@ -60,7 +63,7 @@ pub(super) struct Out {
 }
 
 /// The failed attempts at one message.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct Failure {
     pub offset: Offset,
     pub attempts: u32,
@@ -88,28 +91,30 @@ impl OpenKey {
     }
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// A stock consumer has locked the queue but not yet said, by its first pull, where it starts.
+    Provisional,
+    #[default]
+    Open,
+    /// Progress was moved under those who work on the queue, so what they report no longer counts. It was at `from`.
+    Rewound { from: Offset },
+}
+
+/// The rules can only read this. It changes when a [`super::Change`] is applied, except for `live`.
+#[derive(Debug, Clone, Default)]
 pub(super) struct Lane {
     pub cursor: Offset,
     pub open: FxHashMap<KeyId, OpenKey>,
-    again: BTreeSet<(KeyId, Offset)>,
+    pub again: BTreeSet<(KeyId, Offset)>,
     pub lease: Option<Lease>,
-    /// The last holder, if it gave the lease up itself. Stock clients unlock before their last commit.
-    pub released_by: Option<MemberId>,
-    /// The last holder, if its lease ran out.
-    pub lapsed_on: Option<MemberId>,
-    /// Progress was moved under those who work on the queue. What they report no longer counts.
-    pub rewound: bool,
-    /// Where progress was before that.
-    #[serde(default)]
-    pub rewound_from: Offset,
-    /// A stock consumer has locked the queue but not yet said, by its first pull, where it starts.
-    pub provisional: bool,
+    pub phase: Phase,
+    /// The stock members whose offsets can be believed, because they began at this lane's progress.
+    pub in_step: BTreeSet<MemberId>,
+    pub history: History,
     /// No pending dead letter came from below this.
     pub lowest_dead: Option<Offset>,
-    #[serde(skip)]
     pub by_hold: ByHold,
-    #[serde(skip)]
     pub live: LiveLane,
 }
 
@@ -142,6 +147,9 @@ pub(super) struct LiveLane {
     pub resting_until: Millis,
     /// The next message of ready keys, as seen while looking for another's.
     pub next_of: FxHashMap<KeyId, Offset>,
+    /// In a retry queue: the topic that each open copy came from, once it has been read.
+    pub origins: FxHashMap<KeyId, Option<Box<str>>>,
+    pub readers: FxHashMap<MemberId, Reader>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -167,6 +175,14 @@ impl Lane {
         self.by_hold.out.values_mut().for_each(|since| *since = now);
     }
 
+    pub fn holder(&self) -> Option<MemberId> {
+        self.lease.map(|lease| lease.member)
+    }
+
+    pub fn is_rewound(&self) -> bool {
+        matches!(self.phase, Phase::Rewound { .. })
+    }
+
     pub fn is_unsettled(&self, key: KeyId, offset: Offset) -> bool {
         offset >= self.cursor
             || self.open.get(&key).is_some_and(|open| offset >= open.from || self.is_again(key, offset))
@@ -177,15 +193,24 @@ impl Lane {
         self.is_unsettled(key, offset) && self.open.get(&key).is_none_or(|open| open.hold == Hold::Ready)
     }
 
+    pub fn is_parked_at(&self, key: KeyId, offset: Offset) -> bool {
+        self.open.get(&key).is_some_and(|open| open.hold == Hold::Parked && open.failure_at(offset).is_some())
+    }
+
+    /// The key's settled messages that must be delivered again.
+    pub fn again_of(&self, key: KeyId) -> impl Iterator<Item = Offset> {
+        self.again.range((key, 0)..=(key, Offset::MAX)).map(|(_, offset)| *offset)
+    }
+
     pub fn is_again(&self, key: KeyId, offset: Offset) -> bool {
         self.again.contains(&(key, offset))
     }
 
     pub fn first_again(&self, key: KeyId) -> Option<Offset> {
-        self.again.range((key, 0)..=(key, Offset::MAX)).next().map(|(_, offset)| *offset)
+        self.again_of(key).next()
     }
 
-    fn lowest_of(&self, key: KeyId, open: &OpenKey) -> Offset {
+    pub fn lowest_of(&self, key: KeyId, open: &OpenKey) -> Offset {
         self.first_again(key).unwrap_or(open.from)
     }
 
@@ -229,6 +254,8 @@ impl Lane {
                 *since = out_since.unwrap_or(0);
             }
             self.open.insert(key, new);
+        } else if !self.live.origins.is_empty() {
+            self.live.origins.remove(&key);
         }
         old
     }
@@ -262,14 +289,21 @@ impl Lane {
     }
 
     pub fn grant(&mut self, lease: Lease) {
-        (self.lease, self.released_by, self.lapsed_on) = (Some(lease), None, None);
+        self.lease = Some(lease);
+        self.forget_readers();
+    }
+
+    fn forget_readers(&mut self) {
+        self.in_step.clear();
+        self.live.readers.clear();
     }
 
     pub fn release(&mut self, freely: bool) {
-        let holder = self.lease.take().map(|lease| lease.member);
-        self.released_by = holder.filter(|_| freely);
-        self.lapsed_on = holder.filter(|_| !freely);
-        (self.live.run, self.live.recalled) = (None, false);
+        (self.lease, self.live.run, self.live.recalled) = (None, None, false);
+        // A stock client unlocks before its last commit. That commit must not cover the keys that become ready here.
+        if !freely || self.by_hold.redriven > 0 {
+            self.forget_readers();
+        }
         if self.by_hold.redriven > 0 {
             for key in self.keys_where(|hold| *hold == Hold::Redriven) {
                 self.put_key(key, Some(self.open[&key].with(Hold::Ready)));
@@ -277,15 +311,20 @@ impl Lane {
         }
     }
 
-    pub fn reset(&mut self, cursor: Offset) {
-        if !self.rewound {
-            self.rewound_from = self.resume_at();
+    pub fn rewind(&mut self) {
+        if !self.is_rewound() {
+            self.phase = Phase::Rewound { from: self.resume_at() };
         }
+        self.in_step.clear();
+        self.live.readers.values_mut().for_each(|reader| *reader = Reader::Stale);
+    }
+
+    pub fn reset(&mut self, cursor: Offset) {
+        self.rewind();
         for key in self.keys_where(|hold| !matches!(hold, Hold::Out(_))) {
             self.put_key(key, None);
         }
         self.again.clear();
-        self.provisional = false;
-        (self.cursor, self.rewound, self.live.settled_through, self.live.alone_until) = (cursor, true, 0, 0);
+        (self.cursor, self.live.settled_through, self.live.alone_until) = (cursor, 0, 0);
     }
 }

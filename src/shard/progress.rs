@@ -204,7 +204,7 @@ impl Turn<'_> {
             self.log.boundary();
         }
         self.move_cursor(id, through);
-        let live = &mut self.state.lane_mut(id).live;
+        let live = self.state.live_lane(id);
         if settling {
             (live.settled_through, live.moved_at) = (through, self.now.steady);
         }

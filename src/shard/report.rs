@@ -207,7 +207,7 @@ impl Turn<'_> {
             let (member, failure) = (open.out().map(|out| out.member), open.failure.as_deref().cloned());
             let (why, offset, since) = match (&open.hold, stalled, &failure) {
                 (_, Some(out), _) => (StuckBecause::Stalled, out.offset, wall_of(lane.by_hold.out[key])),
-                (Hold::Out(_), ..) if lane.rewound => continue,
+                (Hold::Out(_), ..) if lane.is_rewound() => continue,
                 (Hold::Parked, _, Some(failure)) => (StuckBecause::Parked, failure.offset, failure.since),
                 (Hold::Exhausted, _, Some(failure)) => (StuckBecause::Exhausted, failure.offset, failure.since),
                 // Only a key's first unsettled message can hold it up.
@@ -243,7 +243,7 @@ impl Turn<'_> {
     /// The message that the holder of a queue should be handling.
     fn with_holder(&self, id: LaneId) -> Result<Option<(Offset, IndexEntry)>> {
         let (group, lane) = (&self.state.groups[&id.group], self.state.lane(id));
-        if lane.rewound {
+        if lane.is_rewound() {
             // A reset waits for a resident's running handler. A stock holder is made to drop its queue instead.
             let is_resident = lane.lease.is_some_and(|lease| group.members[&lease.member].stock().is_none());
             let running = lane.live.run.as_ref().map_or(Some(lane.rewound_from), |run| Some(run.unsettled.front()?.0));

@@ -94,7 +94,7 @@ impl Turn<'_> {
             return self.settle_in_run(id, receipt.offset, outcome);
         }
         if let Some((key, _)) = self.held(id, member, receipt)? {
-            let counts = !lane.rewound;
+            let counts = !lane.is_rewound();
             return self.conclude(id, key, receipt.offset, outcome).map(|()| counts);
         }
         // The answer to an earlier copy may have been lost.
@@ -105,12 +105,12 @@ impl Turn<'_> {
     fn settle_in_run(&mut self, id: LaneId, offset: Offset, outcome: Outcome) -> Result<bool> {
         let lane = self.state.lane(id);
         let counts =
-            !lane.rewound && offset < lane.live.run.as_ref().map_or_else(|| self.log.end(id.queue), |run| run.next);
+            !lane.is_rewound() && offset < lane.live.run.as_ref().map_or_else(|| self.log.end(id.queue), |run| run.next);
         if outcome == Outcome::Done {
             if counts {
                 self.settle_through(id, offset + 1)?;
             }
-            if let Some(run) = &mut self.state.lane_mut(id).live.run {
+            if let Some(run) = &mut self.state.live_lane(id).run {
                 while let Some((_, size)) = run.unsettled.pop_front_if(|(first, _)| *first <= offset) {
                     run.bytes -= u64::from(size);
                 }
@@ -130,7 +130,7 @@ impl Turn<'_> {
     /// Ends the lease of a resident that has vanished, and charges the message that it was probably handling.
     pub(super) fn abandon_run(&mut self, id: LaneId) -> Result<()> {
         let lane = self.state.lane(id);
-        let run = lane.live.run.as_ref().filter(|_| !lane.rewound);
+        let run = lane.live.run.as_ref().filter(|_| !lane.is_rewound());
         if let Some((offset, next, alone)) =
             run.and_then(|run| Some((run.unsettled.front()?.0, run.next, run.unsettled.len() == 1)))
             && let Some(key) = self.key_at(id, offset)?.filter(|key| lane.is_deliverable(*key, offset))
@@ -138,7 +138,7 @@ impl Turn<'_> {
             self.open_head(id, offset, key)?;
             self.fail(id, key, offset, Failed::Crash { alone })?;
             // Its last acknowledgements may have been lost, so the culprit could be any that it held.
-            let live = &mut self.state.lane_mut(id).live;
+            let live = self.state.live_lane(id);
             live.alone_until = live.alone_until.max(next);
         }
         self.emit(Change::Released(id, false));
@@ -150,7 +150,7 @@ impl Turn<'_> {
         match outcome {
             Outcome::Retry { after, error } => return self.fail(id, key, offset, Failed::Retry { after, error }),
             Outcome::GiveUp { error } => return self.fail(id, key, offset, Failed::GiveUp { error }),
-            Outcome::Done if !self.state.lane(id).rewound => self.settle_one(id, key, offset),
+            Outcome::Done if !self.state.lane(id).is_rewound() => self.settle_one(id, key, offset),
             Outcome::Done | Outcome::Untouched => self.take_back(id, key),
         }
         Ok(())
@@ -158,7 +158,7 @@ impl Turn<'_> {
 
     /// Ends a key's grant at no cost. After a reset the key was open only to wait for this.
     pub(super) fn take_back(&mut self, id: LaneId, key: KeyId) {
-        if self.state.lane(id).rewound {
+        if self.state.lane(id).is_rewound() {
             self.emit(Change::Key(id, key, None))
         } else {
             self.set_hold(id, key, Hold::Ready)
@@ -169,7 +169,7 @@ impl Turn<'_> {
         // A failure may copy a large message, and one request may report thousands.
         self.log.boundary();
         let (lane, retry) = (self.state.lane(id), self.state.groups[&id.group].config.retry);
-        if lane.rewound {
+        if lane.is_rewound() {
             self.take_back(id, key);
             return Ok(());
         }
@@ -235,7 +235,7 @@ impl Turn<'_> {
         let (key, out) = self.held(lane, Some(member), &request.receipt)?.ok_or_else(stale)?;
         let (_, request_id) = out.visit.ok_or_else(stale)?;
         self.set_hold(lane, key, Hold::Out(Out { visit: Some((request.hold, request_id)), ..out }));
-        self.state.lane_mut(lane).by_hold.out.insert(key, self.now.steady);
+        self.state.time_grant(lane, key, self.now.steady);
         self.prolong(group, member);
         Ok(())
     }

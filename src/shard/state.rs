@@ -3,20 +3,21 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
 use super::{
     Change,
+    filters::GroupFilter,
     group::{Group, GroupId},
-    lane::{Hold, Lane, LaneId},
+    lane::{Hold, Lane, LaneId, LiveLane, Phase},
     resend::GENERATION,
+    stock::Lapse,
     traffic::Traffic,
 };
 use crate::model::{
-    Millis, Offset, QueueId, QueueNumber, ShardAddress, ShardNumber, Stamp, Token, TopicConfig, TopicId,
+    FeatureLevel, KeyId, Millis, Offset, QueueId, QueueNumber, ShardAddress, ShardNumber, Stamp, Token, TopicConfig, TopicId, limits,
 };
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default)]
 pub struct State {
     pub shard: ShardNumber,
     /// How many replicas the shard should have. 0 until its founder says.
@@ -31,17 +32,21 @@ pub struct State {
     pub(super) last_token: Token,
     /// The latest time in the log. Stored times never fall below it.
     pub(super) clock: Millis,
-    fingerprinted: u64,
-    last_fingerprint_at: Millis,
+    pub(super) fingerprinted: u64,
+    pub(super) last_fingerprint_at: Millis,
     /// When the two newest generations of fingerprints began.
-    generations: [Millis; 2],
-    #[serde(skip)]
+    pub(super) generations: [Millis; 2],
+    /// 0 until a level is logged.
+    pub(super) logged_level: FeatureLevel,
+    /// By the names of group and topic. A pair that is not here takes every message.
+    pub(super) filters: BTreeMap<String, BTreeMap<String, GroupFilter>>,
+    /// By the group's name and the client's id, since a client can outlive its membership and its group.
+    pub(super) lapses: BTreeMap<(String, String), Lapse>,
     pub(super) topic_ids: BTreeMap<String, TopicId>,
-    #[serde(skip)]
     pub(super) group_ids: BTreeMap<String, GroupId>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 pub(super) struct Topic {
     pub config: TopicConfig,
     pub created_at: Millis,
@@ -50,21 +55,21 @@ pub(super) struct Topic {
     pub queues: Vec<Queue>,
     pub bytes: u64,
     pub dropped: u64,
-    #[serde(skip)]
     pub live: Traffic,
 }
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Queue {
     /// Below this, only messages that a lane or a dead letter pins are kept.
     pub start: Offset,
     pub end: Offset,
     /// When the message at `start` was stored, if the leader has looked.
-    #[serde(skip)]
     pub live_oldest: Option<Millis>,
+    /// Where it ended when this leader took over. Earlier leaders can have dealt only with the messages below.
+    pub live_inherited: Offset,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Producer {
     pub epoch: u32,
     pub next: u64,
@@ -74,6 +79,12 @@ pub(super) struct Producer {
 }
 
 impl Topic {
+    pub fn new(config: TopicConfig, shard: ShardNumber, created_at: Millis) -> Self {
+        let here = config.placement.on(shard);
+        let queues = vec![Queue::default(); here.len()];
+        Self { config, created_at, first: here.start, queues, bytes: 0, dropped: 0, live: Traffic::default() }
+    }
+
     pub fn queue_ids(&self, topic: TopicId) -> impl Iterator<Item = QueueId> + use<> {
         (self.first..self.first + self.queues.len() as QueueNumber).map(move |number| QueueId { topic, number })
     }
@@ -126,8 +137,21 @@ impl State {
         &self.groups[&id.group].lanes[&id.queue]
     }
 
-    pub(super) fn lane_mut(&mut self, id: LaneId) -> &mut Lane {
+    fn lane_mut(&mut self, id: LaneId) -> &mut Lane {
         self.group_mut(id.group).lanes.entry(id.queue).or_default()
+    }
+
+    pub(super) fn live_lane(&mut self, id: LaneId) -> &mut LiveLane {
+        &mut self.group_mut(id.group).lanes.get_mut(&id.queue).expect("the lane is begun").live
+    }
+
+    /// Lets the time limit of a key that is out count from `now`.
+    pub(super) fn time_grant(&mut self, id: LaneId, key: KeyId, now: Millis) {
+        self.lane_mut(id).by_hold.out.insert(key, now);
+    }
+
+    pub(super) fn topic_of(&self, queue: QueueId) -> &str {
+        &self.topics[&queue.topic].config.name
     }
 
     /// Counts a message in.
@@ -151,7 +175,11 @@ impl State {
             Change::Topic { id, config, at } => self.put_topic(id, config, at),
             Change::TopicDeleted(id) => {
                 self.topic_ids.retain(|_, found| *found != id);
-                self.topics.remove(&id);
+                let name = self.topics.remove(&id).map(|topic| topic.config.name).unwrap_or_default();
+                // A new topic of this name may lie on other shards, which have yet to agree.
+                for filter in self.filters.values_mut().filter_map(|filters| filters.get_mut(&name)) {
+                    *filter = GroupFilter::Proposed(filter.tags().clone());
+                }
                 self.groups.values_mut().for_each(|group| group.forget_topic(id));
             }
             Change::Trimmed { queue, start, bytes, dropped } => {
@@ -180,7 +208,9 @@ impl State {
             }
             Change::GroupDeleted(id) => {
                 self.group_ids.retain(|_, found| *found != id);
-                if let Some(parent) = self.groups.remove(&id).and_then(|group| group.parent) {
+                let group = self.groups.remove(&id).expect("changes name groups that exist");
+                self.filters.remove(&group.config.name);
+                if let Some(parent) = group.parent {
                     self.group_mut(parent).children.remove(&id);
                 }
             }
@@ -213,8 +243,13 @@ impl State {
             }
             Change::Again(lane, key, offset, wanted) => self.lane_mut(lane).put_again(key, offset, wanted),
             Change::Reset(lane, cursor) => self.lane_mut(lane).reset(cursor),
-            Change::Rewound(lane, rewound) => self.lane_mut(lane).rewound = rewound,
-            Change::Provisional(lane, provisional) => self.lane_mut(lane).provisional = provisional,
+            Change::Rewound(lane, true) => self.lane_mut(lane).rewind(),
+            Change::Provisional(lane, true) => self.lane_mut(lane).phase = Phase::Provisional,
+            Change::Rewound(lane, false) => self.lane_mut(lane).phase = Phase::Open,
+            Change::Provisional(lane, false) => {
+                let lane = self.lane_mut(lane);
+                lane.phase = if lane.is_rewound() { lane.phase } else { Phase::Open };
+            }
             Change::DeadLettered { group, origin } => {
                 if let Some((queue, offset)) = origin {
                     let lowest = &mut self.lane_mut(LaneId { group, queue }).lowest_dead;
@@ -231,22 +266,31 @@ impl State {
                     }
                 }
             }
+            Change::Level(level) => self.logged_level = level,
+            Change::Filter { group, topic, filter } => drop(self.filters.entry(group).or_default().insert(topic, filter)),
+            Change::Marked(lane, mark) => self.lane_mut(lane).history.add(mark),
+            Change::InStep(lane, member, true) => drop(self.lane_mut(lane).in_step.insert(member)),
+            Change::InStep(lane, member, false) => drop(self.lane_mut(lane).in_step.remove(&member)),
+            Change::Lapsed { group, client_id, lapse } => self.put_lapse((group, client_id), lapse),
+            Change::RetryDelayed { group, level, offset } => {
+                self.group_mut(group).delayed_retries.insert(level, offset);
+            }
+        }
+    }
+
+    fn put_lapse(&mut self, client: (String, String), lapse: Option<Lapse>) {
+        self.lapses.remove(&client);
+        self.lapses.extend(lapse.map(|lapse| (client, lapse)));
+        if self.lapses.len() > limits::LAPSES {
+            let oldest = self.lapses.iter().min_by_key(|(_, lapse)| lapse.at).map(|(client, _)| client.clone());
+            self.lapses.remove(&oldest.expect("there are many"));
         }
     }
 
     fn put_topic(&mut self, id: TopicId, config: TopicConfig, at: Millis) {
         self.last_id = self.last_id.max(id.0);
         self.topic_ids.insert(config.name.clone(), id);
-        let here = config.placement.on(self.shard);
-        let new = || Topic {
-            config: config.clone(),
-            created_at: at,
-            first: here.start,
-            queues: vec![Queue::default(); here.len()],
-            bytes: 0,
-            dropped: 0,
-            live: Traffic::default(),
-        };
+        let new = || Topic::new(config.clone(), self.shard, at);
         self.topics.entry(id).or_insert_with(new).config = config.clone();
     }
 

@@ -1,0 +1,138 @@
+//! A shard's state, as a checkpoint holds it. The fields of level 2 are left out while they are empty, so the state of
+//! a shard at level 1 is stored exactly as level 1 defines it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Mirror, values::*};
+use crate::{
+    shard::{
+        group, history,
+        lane::{self, Phase},
+        state,
+    },
+    wire::report,
+};
+
+fn is_zero<T: Default + PartialEq>(number: &T) -> bool {
+    *number == T::default()
+}
+
+mirrors! {
+    struct State for state::State {
+        shard: u16,
+        replicas: u8,
+        shards: Vec<ShardAddress>,
+        topics: BTreeMap<u32, Topic>,
+        groups: BTreeMap<u32, Group>,
+        producers: BTreeMap<u64, Producer>,
+        last_id: u32,
+        last_token: u64,
+        clock: u64,
+        fingerprinted: u64,
+        last_fingerprint_at: u64,
+        generations: [u64; 2],
+
+        #[serde(default, skip_serializing_if = "is_zero")]
+        logged_level: u32,
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        filters: BTreeMap<String, BTreeMap<String, GroupFilter>>,
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        lapses: BTreeMap<(String, String), Lapse>,
+    } else Default::default();
+
+    struct Topic for state::Topic {
+        config: TopicConfig,
+        created_at: u64,
+        first: u16,
+        queues: Vec<Queue>,
+        bytes: u64,
+        dropped: u64,
+    } else state::Topic::new(crate::model::TopicConfig::new("", 0), 0, 0);
+
+    struct Queue for state::Queue { start: u64, end: u64 } else Default::default();
+    struct Producer for state::Producer { epoch: u32, next: u64, answers: Vec<Vec<(u16, u64)>>, at: u64 };
+
+    struct Group for group::Group {
+        config: GroupConfig,
+        ordering: Ordering,
+        model: MessageModel,
+        created_at: u64,
+        parent: Option<u32>,
+        children: Vec<u32>,
+        members: BTreeMap<u64, Member>,
+        last_left_at: u64,
+        assignees: BTreeMap<QueueId, u64>,
+        lanes: BTreeMap<QueueId, Lane>,
+        letters: Letters,
+        totals: Totals,
+        lost_a_topic: bool,
+
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        delayed_retries: BTreeMap<u16, u64>,
+    } else group::Group::new(&crate::model::GroupConfig::new("", [""; 0]), None, 0);
+
+    struct Letters for group::Letters { pending: u64, resolved_below: u64, by_key: BTreeMap<u64, u64> };
+    struct Totals for report::Totals { failed_attempts: u64, dead_letters: u64, expired_leases: u64 };
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Lane {
+    cursor: u64,
+    open: BTreeMap<u64, OpenKey>,
+    again: Vec<(u64, u64)>,
+    lease: Option<Lease>,
+    /// These two belong to level 1. They are written empty and not read.
+    released_by: Option<u64>,
+    lapsed_on: Option<u64>,
+    rewound: bool,
+    rewound_from: u64,
+    provisional: bool,
+    lowest_dead: Option<u64>,
+
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    in_step: Vec<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    marks: Vec<Mark>,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    unrecorded_below: u64,
+}
+
+impl Mirror<lane::Lane> for Lane {
+    fn of(lane: &lane::Lane) -> Self {
+        Self {
+            cursor: lane.cursor,
+            open: Mirror::of(&lane.open),
+            again: Mirror::of(&lane.again),
+            lease: Mirror::of(&lane.lease),
+            released_by: None,
+            lapsed_on: None,
+            rewound: lane.is_rewound(),
+            rewound_from: if let Phase::Rewound { from } = lane.phase { from } else { 0 },
+            provisional: lane.phase == Phase::Provisional,
+            lowest_dead: lane.lowest_dead,
+            in_step: Mirror::of(&lane.in_step),
+            marks: Mirror::of(&lane.history.marks),
+            unrecorded_below: lane.history.unrecorded_below,
+        }
+    }
+
+    fn restore(self) -> lane::Lane {
+        lane::Lane {
+            cursor: self.cursor,
+            open: self.open.restore(),
+            again: self.again.restore(),
+            lease: self.lease.restore(),
+            phase: match (self.rewound, self.provisional) {
+                (true, _) => Phase::Rewound { from: self.rewound_from },
+                (false, true) => Phase::Provisional,
+                (false, false) => Phase::Open,
+            },
+            lowest_dead: self.lowest_dead,
+            in_step: self.in_step.restore(),
+            history: history::History { marks: self.marks.restore(), unrecorded_below: self.unrecorded_below },
+            ..lane::Lane::default()
+        }
+    }
+}
