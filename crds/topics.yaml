@@ -232,6 +232,11 @@ spec:
                 description: Where the queues are. Shards number the queues in turn, and that never changes.
                 items:
                   properties:
+                    featureLevel:
+                      description: The shard's feature level. A version that does not support it cannot be installed.
+                      format: int64
+                      nullable: true
+                      type: integer
                     leader:
                       description: The pod that leads the shard. Left out while the shard is unreachable.
                       nullable: true

@@ -1,7 +1,7 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use crate::{
-    model::{ShardNumber, limits},
+    model::{FeatureLevel, ShardNumber, limits},
     shard::Settings,
     wire::Dialer,
 };
@@ -29,6 +29,16 @@ pub struct Config {
     /// `None` for a broker that is always alone.
     pub peers: Option<Peers>,
     pub rules: Settings,
+    pub level: LevelPolicy,
+}
+
+/// When this replica lets its shard's feature level rise. By default it does so at once.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct LevelPolicy {
+    /// The level does not rise above this one.
+    pub hold: Option<FeatureLevel>,
+    /// How long the replica must have run. Until then its upgrade can be rolled back.
+    pub delay: Duration,
 }
 
 /// How the replicas of a shard find each other.

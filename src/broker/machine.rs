@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    blocking,
+    blocking, level,
     raft::{self, LogId, Records, Roster, Types},
 };
 use crate::{
@@ -38,7 +38,7 @@ pub struct Machine {
 #[derive(Clone)]
 pub struct Applied {
     pub state: State,
-    last: Option<EntryId>,
+    pub last: Option<EntryId>,
     pub position: Position,
     roster: Option<(EntryId, Roster)>,
 }
@@ -196,6 +196,13 @@ impl Machine {
                                 Change::decode(change).map_err(|error| newer(id, &format!("a change ({error})")))?;
                             if let Change::TopicDeleted(topic) = change {
                                 index.forget(topic);
+                            }
+                            if let Change::Level(level) = change {
+                                level::check_readable(level).map_err(io::Error::other)?;
+                                tracing::info!(
+                                    level,
+                                    "the feature level has risen; older versions cannot read this shard"
+                                );
                             }
                             applied.state.apply(change);
                         }

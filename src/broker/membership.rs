@@ -16,12 +16,13 @@ use tokio::{
 
 use super::{
     Broker, Error, Reign, Role, blocking,
+    level::{self, Age, Offer},
     peer::{PeerLink, Status},
     raft::{Membership, NodeId, Seat},
     sequencer::Job,
 };
 use crate::{
-    model::{Position, Refusal, RefusalKind::Conflict, limits, random_id},
+    model::{FEATURE_LEVEL, FeatureLevel, Position, Refusal, RefusalKind::Conflict, limits, random_id},
     shard::Room,
     wire::{
         admin::Describe,
@@ -40,6 +41,8 @@ pub(super) struct Census {
     statuses: BTreeMap<u8, Status>,
     in_sync: BTreeSet<NodeId>,
     replicas: Vec<ReplicaReport>,
+    /// The ordinals whose version cannot read the shard. They count as absent.
+    too_old: BTreeSet<u8>,
     /// Where the log ended when they were asked.
     asked_at: Position,
 }
@@ -50,6 +53,14 @@ impl Census {
         let counted =
             self.statuses.values().filter(|status| self.in_sync.contains(&status.identity.id) && !status.leads);
         counted.map(|status| status.room).fold(Room::ENDLESS, Room::least).less(end.saturating_sub(self.asked_at))
+    }
+
+    /// The feature level that every member accepts, learners too, and whoever is to fill the first `wanted` seats.
+    fn agreed_level(&self, membership: &Membership, wanted: u8, age: Age) -> Option<FeatureLevel> {
+        let members =
+            membership.nodes().map(|(id, seat)| self.statuses.get(&seat.0).filter(|at| at.identity.id == *id));
+        let seats = (0..wanted).map(|ordinal| self.statuses.get(&ordinal));
+        level::agreed(members.chain(seats).map(|status| Some(status?.offer)), age)
     }
 }
 
@@ -123,6 +134,11 @@ impl Broker {
             retiring: self.retiring.is_cancelled(),
             space: self.store.space().unwrap_or_default(),
             room: self.room_now(),
+            offer: Offer {
+                supported: FEATURE_LEVEL,
+                allowed: self.config.level.hold.unwrap_or(FEATURE_LEVEL),
+                on_trial: self.trial_began.lock().elapsed() < self.config.level.delay,
+            },
         }
     }
 
@@ -165,7 +181,7 @@ impl Broker {
 }
 
 impl Reign {
-    /// Opens the reign to clients, watches the replicas and changes the membership.
+    /// Opens the reign to clients, watches the replicas, raises the feature level and changes the membership.
     pub(super) async fn govern(self: &Arc<Self>, jobs: mpsc::Sender<Job>) -> Infallible {
         let (broker, me) = (&self.broker, self.broker.identity().id);
         let (mut links, mut open) = (broker.links(), false);
@@ -176,9 +192,7 @@ impl Reign {
             let (logged, now) = (self.core.lock().leader.state().replicas, metrics());
             let wanted = if logged == 0 { broker.config.founding_replicas() } else { logged };
             let membership = now.membership_config.membership();
-            // A new shard takes nothing before it has all its replicas.
-            if !open && (logged > 0 || membership.voter_ids().count() >= wanted.into()) {
-                self.tell(|turn| turn.set_replicas(wanted));
+            if !open && logged > 0 {
                 broker.ready.store(true, Relaxed);
                 broker.role.send_replace(Role::Leading(self.clone()));
                 open = true;
@@ -194,6 +208,25 @@ impl Reign {
             let (present, in_sync) =
                 self.take_census(membership, (asked_at, statuses), |id| *id == me || matched(id) >= goal);
             goal = now.last_applied.map(|id| id.index);
+            let age = if logged == 0 { Age::New } else { Age::Established };
+            let agreed = self.census.lock().agreed_level(membership, wanted, age);
+            match (age, agreed) {
+                // A new shard takes nothing before it has all its replicas, and the level that they agree on.
+                (Age::New, Some(level)) if membership.voter_ids().count() >= wanted.into() => {
+                    self.tell(|turn| {
+                        turn.raise_level(level);
+                        turn.set_replicas(wanted);
+                    });
+                    if self.core.lock().leader.state().replicas > 0 {
+                        continue;
+                    }
+                }
+                // A leader that is stopping may be the first replica of a rollback.
+                (Age::Established, Some(level)) if !broker.retiring.is_cancelled() => {
+                    self.tell(|turn| turn.raise_level(level));
+                }
+                _ => {}
+            }
             let staying = |id: &NodeId| {
                 self.census.lock().statuses.values().any(|status| status.identity.id == *id && !status.retiring)
             };
@@ -237,9 +270,19 @@ impl Reign {
         statuses.retain(|_, status| {
             status.identity.shard == ours.shard && (status.empty || status.identity.founding == ours.founding)
         });
+        let level = self.core.lock().leader.state().level();
+        let too_old: BTreeSet<_> =
+            statuses.extract_if(.., |_, status| status.offer.supported < level).map(|(ordinal, _)| ordinal).collect();
         let present: BTreeMap<_, _> = statuses.iter().map(|(ordinal, status)| (*ordinal, status.identity.id)).collect();
         let in_sync: BTreeSet<_> = present.values().copied().filter(keeps_up).collect();
         let mut census = self.census.lock();
+        for ordinal in too_old.difference(&census.too_old) {
+            tracing::error!(
+                ordinal,
+                level,
+                "a replica's version cannot read this feature level, so it is left out; upgrade it"
+            );
+        }
         let report = |(id, Seat(ordinal)): (&NodeId, &Seat)| {
             let remembered =
                 census.replicas.iter().find(|replica| replica.ordinal == *ordinal).map(|replica| &replica.name);
@@ -251,7 +294,7 @@ impl Reign {
         let mut replicas: Vec<_> = membership.nodes().map(report).collect();
         replicas.sort_by_key(|replica| (replica.ordinal, !replica.voter));
         let changed = replicas != census.replicas;
-        *census = Census { statuses, in_sync: in_sync.clone(), replicas, asked_at };
+        *census = Census { statuses, in_sync: in_sync.clone(), replicas, too_old, asked_at };
         drop(census);
         if changed {
             self.tell(|turn| turn.reshaped());

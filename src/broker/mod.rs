@@ -12,7 +12,9 @@
 mod batch;
 mod config;
 mod election;
+mod level;
 mod machine;
+mod mark;
 mod membership;
 mod network;
 mod node;
@@ -26,6 +28,7 @@ mod raft_log;
 mod reads;
 mod reclaim;
 mod reign;
+mod rollback;
 mod sequencer;
 mod syncer;
 mod threads;
@@ -40,18 +43,19 @@ use std::{
     time::Duration,
 };
 
-pub use config::{Config, Flush, Peers};
+pub use config::{Config, Flush, LevelPolicy, Peers};
 pub use election::Role;
 pub use machine::state_of;
 pub use node::Identity;
 pub use peer::{Introduce, Purpose};
 pub use reign::{Attempt, Interest, Reign, or_never};
+pub use rollback::Sender;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{machine::Machine, node::Node, threads::blocking};
+use self::{machine::Machine, mark::Mark, node::Node, threads::blocking};
 use crate::{
-    model::limits::MIB,
+    model::{FEATURE_LEVEL, limits::MIB},
     shard::State,
     store::{self, Disk, Store},
 };
@@ -71,6 +75,7 @@ pub struct Broker {
     node: Arc<Node>,
     store: Arc<Store>,
     machine: Arc<Machine>,
+    mark: Arc<Mark>,
     raft: raft::Raft,
     role: watch::Sender<Role>,
     ready: AtomicBool,
@@ -82,6 +87,10 @@ pub struct Broker {
     room: parking_lot::Mutex<crate::shard::Room>,
     transfers: Arc<transfer::Transfers>,
     started_at: tokio::time::Instant,
+    /// When the delay before a higher feature level began: at the start, or when a rollback was last announced.
+    trial_began: parking_lot::Mutex<tokio::time::Instant>,
+    /// When the hook of level 1 last asked about a shard that its version cannot read.
+    old_hook_seen: parking_lot::Mutex<Option<tokio::time::Instant>>,
     /// Asks a leader to hand over, and not to lead again if another can.
     retiring: CancellationToken,
     stopping: CancellationToken,
@@ -94,7 +103,12 @@ impl Broker {
     pub async fn start(config: Config, disk: Arc<dyn Disk>) -> Result<Arc<Self>, Error> {
         config.check().map_err(Error::Setup)?;
         let opening = config.clone();
-        let (node, machine) = blocking(move || open(&opening, disk)).await?;
+        let (node, machine, mark) = blocking(move || open(&opening, disk)).await?;
+        let (level, held_at) = (mark.level(), config.level.hold);
+        tracing::info!(level, supported = FEATURE_LEVEL, held_at, "the data folder's feature level");
+        if held_at.is_some_and(|hold| hold < level) {
+            tracing::warn!("the feature level is already above the one to hold, and it never falls");
+        }
         let store = machine.store.clone();
         let transfers = Arc::new(transfer::Transfers::default());
         let network = network::Network {
@@ -104,7 +118,14 @@ impl Broker {
             transfers: transfers.clone(),
         };
         let alone = Arc::new(AtomicBool::new(false));
-        let log = raft_log::RaftLog::start(store.clone(), node.clone(), config.flush, alone.clone());
+        let log = raft_log::RaftLog::start(
+            store.clone(),
+            node.clone(),
+            mark.clone(),
+            transfers.clone(),
+            config.flush,
+            alone.clone(),
+        );
         let stuck = log.stuck.clone();
         let raft = raft::Raft::new(node.identity().id, raft::config(), network, log, machine.clone()).await;
         let broker = Arc::new(Self {
@@ -113,6 +134,7 @@ impl Broker {
             node,
             store,
             machine,
+            mark,
             role: watch::Sender::new(Role::Unknown),
             ready: AtomicBool::new(false),
             alone,
@@ -120,6 +142,8 @@ impl Broker {
             room: crate::shard::Room::ENDLESS.into(),
             transfers,
             started_at: tokio::time::Instant::now(),
+            trial_began: tokio::time::Instant::now().into(),
+            old_hook_seen: None.into(),
             retiring: CancellationToken::new(),
             stopping: CancellationToken::new(),
             failure: watch::Sender::new(None),
@@ -210,7 +234,7 @@ impl Broker {
     }
 }
 
-fn open(config: &Config, disk: Arc<dyn Disk>) -> Result<(Arc<Node>, Arc<Machine>), Error> {
+fn open(config: &Config, disk: Arc<dyn Disk>) -> Result<(Arc<Node>, Arc<Machine>, Arc<Mark>), Error> {
     let node = Arc::new(Node::open(disk.clone(), config.shard)?);
     let total =
         disk.space().map_err(|error| Error::Setup(format!("cannot measure the data folder's disk: {error}")))?.total;
@@ -227,5 +251,6 @@ fn open(config: &Config, disk: Arc<dyn Disk>) -> Result<(Arc<Node>, Arc<Machine>
     };
     let (store, checkpoint) = Store::open(disk.clone(), segment_bytes, &rejoin)?;
     let machine = Arc::new(Machine::new(store.into(), checkpoint, config.shard)?);
-    Ok((node, machine))
+    let mark = Arc::new(Mark::open(node.clone(), machine.clone())?);
+    Ok((node, machine, mark))
 }

@@ -1,4 +1,7 @@
 //! Carrying openraft's messages to peers.
+//!
+//! A connection ends with the process behind it, so what a peer has said on one about feature levels holds for all
+//! that is sent on it. A peer that cannot read this replica's log counts as unreachable.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,14 +20,17 @@ use openraft::{
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Peers,
+    Peers, level,
     machine::{Copy, Machine},
     node::Node,
-    peer::{Append, AskVote, PeerLink, TakeOver, within},
+    peer::{Append, AskStatus, AskVote, PeerLink, TakeOver, within},
     raft::{self, ELECTION_MAX, NodeId, Seat, Types, Vote},
     transfer::Transfers,
 };
-use crate::wire::{CallError, Connection, Request};
+use crate::{
+    model::{FEATURE_LEVEL, FeatureLevel},
+    wire::{CallError, Connection, Request},
+};
 
 /// Appends on their way to one follower at a time.
 const PIPELINE: usize = 8;
@@ -42,6 +48,23 @@ pub struct Network {
 pub struct Target {
     network: Network,
     link: Option<PeerLink>,
+    open: Option<Peer>,
+}
+
+/// A connection, and the highest feature level that the process behind it can read.
+#[derive(Clone)]
+struct Peer {
+    connection: Connection,
+    supported: FeatureLevel,
+}
+
+impl Peer {
+    fn check_reads(&self, level: FeatureLevel) -> Result<(), CallError> {
+        if level > self.supported {
+            return Err(CallError::Unreachable(format!("the peer cannot read feature level {level}; upgrade it")));
+        }
+        Ok(())
+    }
 }
 
 impl RaftNetworkFactory<Types> for Network {
@@ -49,7 +72,7 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, target: NodeId, seat: &Seat) -> Target {
         let link = self.peers.clone().map(|peers| PeerLink::new(peers, self.node.clone(), seat.0, Some(target)));
-        Target { network: self.clone(), link }
+        Target { network: self.clone(), link, open: None }
     }
 }
 
@@ -58,7 +81,8 @@ fn unreachable(error: CallError) -> RPCError<Types> {
 }
 
 fn append(
-    connection: &Connection,
+    peer: &Peer,
+    node: &Node,
     request: AppendEntriesRequest<Types>,
 ) -> impl Future<Output = Result<AppendResult<Types>, RPCError<Types>>> + use<> {
     let request = Append {
@@ -68,8 +92,11 @@ fn append(
         committed: request.leader_commit.as_ref().map(raft::entry_id),
     };
     let patience = if request.entries.is_empty() { APPEND_TIMEOUT / 2 } else { APPEND_TIMEOUT };
-    let reply = within(connection, &request, patience);
-    async move { Ok(reply.await.map_err(unreachable)?.map_err(Into::into)) }
+    // The folder's mark falls again if its entry is cut off, which can happen after these entries were read.
+    let announced =
+        if peer.supported < FEATURE_LEVEL { level::announced_in_all(&request.entries) } else { FEATURE_LEVEL };
+    let reply = peer.check_reads(node.level().max(announced)).map(|()| within(&peer.connection, &request, patience));
+    async move { Ok(reply.map_err(unreachable)?.await.map_err(unreachable)?.map_err(Into::into)) }
 }
 
 /// Drops each request that only tells of a commit if another follows soon, since that one tells of it too.
@@ -98,6 +125,19 @@ impl Target {
             .await
     }
 
+    /// The peer, if it can read this replica's log.
+    async fn reader(&mut self) -> Result<Peer, CallError> {
+        let peer = match self.open.take().filter(|peer| !peer.connection.is_closed()) {
+            Some(peer) => peer,
+            None => {
+                let (connection, ask) = (self.connection().await?, AskStatus { level: self.network.node.level() });
+                let supported = within(&connection, &ask, APPEND_TIMEOUT / 2).await?.offer.supported;
+                Peer { connection, supported }
+            }
+        };
+        self.open.insert(peer.clone()).check_reads(self.network.node.level()).map(|()| peer)
+    }
+
     async fn call<R: Request>(&mut self, request: R) -> Result<R::Reply, RPCError<Types>> {
         within(&self.connection().await.map_err(unreachable)?, &request, ELECTION_MAX).await.map_err(unreachable)
     }
@@ -111,7 +151,7 @@ impl RaftNetworkV2<Types> for Target {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
-        append(&self.connection().await.map_err(unreachable)?, request).await
+        append(&self.reader().await.map_err(unreachable)?, &self.network.node, request).await
     }
 
     fn stream_append<'s, S>(
@@ -123,9 +163,9 @@ impl RaftNetworkV2<Types> for Target {
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
         Box::pin(async move {
-            let connection = self.connection().await.map_err(unreachable)?;
+            let (peer, node) = (self.reader().await.map_err(unreachable)?, self.network.node.clone());
             let replies =
-                Box::pin(merging_notices(input).map(move |request| append(&connection, request)).buffered(PIPELINE));
+                Box::pin(merging_notices(input).map(move |request| append(&peer, &node, request)).buffered(PIPELINE));
             // Ends with the first reply that is not a success.
             let until_failure = futures_util::stream::unfold(Some(replies), |replies| async {
                 let mut replies = replies?;
@@ -169,10 +209,14 @@ impl RaftNetworkV2<Types> for Target {
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let send = async {
-            let connection = self.connection().await?;
+            let (peer, level) = (self.reader().await?, self.network.node.level());
+            let connection = peer.check_reads(level).map(|()| peer.connection)?;
             // What a dropped transfer left on the connection must not meet the next one.
             let _close = scopeguard::guard(&connection, |connection| connection.close());
-            self.network.transfers.send(&self.network.machine, &connection, vote, snapshot.snapshot.checkpoint).await
+            self.network
+                .transfers
+                .send(&self.network.machine, &connection, vote, snapshot.snapshot.checkpoint, level)
+                .await
         };
         tokio::select! {
             sent = send => sent.map_err(|error| Unreachable::new(&error).into()),

@@ -10,8 +10,7 @@ use super::{
     raft::{NodeId, Vote},
 };
 use crate::{
-    model::ShardNumber,
-    model::random_id,
+    model::{FIRST_FEATURE_LEVEL, FeatureLevel, ShardNumber, random_id},
     store::{self, Disk, Store},
 };
 
@@ -31,6 +30,19 @@ struct Saved {
     identity: Identity,
     /// Term, candidate, and whether the candidate won.
     vote: Option<(u64, NodeId, bool)>,
+    /// Stored as the file's format, so that an older version refuses the file.
+    #[serde(skip)]
+    level: FeatureLevel,
+}
+
+impl Saved {
+    fn load(disk: &dyn Disk) -> store::Result<Option<Self>> {
+        Ok(Store::load_file(disk, FILE)?.map(|(saved, level)| Self { level, ..saved }))
+    }
+
+    fn save(&self, disk: &dyn Disk) -> store::Result<()> {
+        Store::save_file(disk, FILE, self, self.level)
+    }
 }
 
 pub struct Node {
@@ -46,12 +58,13 @@ fn missing() -> store::Error {
 
 impl Node {
     pub fn open(disk: Arc<dyn Disk>, shard: ShardNumber) -> Result<Self, Error> {
-        let saved = match Store::load_file::<Saved>(&*disk, FILE)? {
+        let saved = match Saved::load(&*disk)? {
             Some(saved) => saved,
             None if Store::has_log(&*disk)? => return Err(missing().into()),
             None => {
-                let saved = Saved { identity: Identity { id: random_id(), shard, founding: 0 }, vote: None };
-                Store::save_file(&*disk, FILE, &saved)?;
+                let identity = Identity { id: random_id(), shard, founding: 0 };
+                let saved = Saved { identity, vote: None, level: FIRST_FEATURE_LEVEL };
+                saved.save(&*disk)?;
                 saved
             }
         };
@@ -65,7 +78,7 @@ impl Node {
     }
 
     pub fn saved_identity(disk: &dyn Disk) -> store::Result<Identity> {
-        Ok(Store::load_file::<Saved>(disk, FILE)?.ok_or_else(missing)?.identity)
+        Ok(Saved::load(disk)?.ok_or_else(missing)?.identity)
     }
 
     pub fn identity(&self) -> Identity {
@@ -81,7 +94,7 @@ impl Node {
         let _writing = self.writing.lock();
         let mut saved = *self.saved.lock();
         change(&mut saved);
-        Store::save_file(&*self.disk, FILE, &saved)?;
+        saved.save(&*self.disk)?;
         *self.saved.lock() = saved;
         Ok(())
     }
@@ -99,6 +112,15 @@ impl Node {
         })
     }
 
+    /// The feature level that the file is marked with.
+    pub fn level(&self) -> FeatureLevel {
+        self.saved.lock().level
+    }
+
+    pub fn mark(&self, level: FeatureLevel) -> store::Result<()> {
+        if self.level() == level { Ok(()) } else { self.change(|saved| saved.level = level) }
+    }
+
     pub fn be_born_again(&self) -> store::Result<()> {
         self.change(|saved| saved.identity.id = random_id())
     }
@@ -109,10 +131,11 @@ pub fn make_sole_replica(disk: &dyn Disk, store: &Store, shard: ShardNumber) -> 
     let last = store.log.bounds().1;
     let identity = Identity { id: random_id(), shard, founding: random_id() };
     let term = last.map_or(0, |id| id.term) + 1;
-    Store::save_file(disk, FILE, &Saved { identity, vote: Some((term, identity.id, false)) })?;
+    let voted_in = |term| Saved { identity, vote: Some((term, identity.id, false)), level: store.level() };
+    voted_in(term).save(disk)?;
     for (index, (kind, payload)) in (last.map_or(0, |id| id.index + 1)..).zip(super::raft::sole_voter(identity.id)) {
         store.log.append(&store::Entry { id: store::EntryId { term, index }, kind, payload })?;
     }
     store.log.sync()?;
-    Store::save_file(disk, FILE, &Saved { identity, vote: Some((term + 1, identity.id, false)) })
+    voted_in(term + 1).save(disk)
 }

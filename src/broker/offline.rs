@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     machine::state_of,
+    mark,
     node::{self, Node},
     reclaim::Pins,
 };
@@ -33,11 +34,15 @@ pub fn verify(disk: Arc<dyn Disk>, progress: impl Fn(u64, u64)) -> store::Result
 /// Rebuilds what the log can rebuild, and returns the findings that are left. With `accept_loss` it also gives up what
 /// cannot be read. With `alone` the replica becomes the only one of its shard.
 pub fn repair(disk: Arc<dyn Disk>, accept_loss: bool, alone: bool) -> store::Result<Vec<Finding>> {
-    if let Err(Error::Damaged { .. }) = Store::inspect(disk.clone()) {
-        Store::discard_checkpoint(&*disk)?;
+    match (Node::saved_identity(&*disk), Store::inspect(disk.clone())) {
+        (Err(newer @ Error::Format { .. }), _) | (_, Err(newer @ Error::Format { .. })) => return Err(newer),
+        (_, Err(Error::Damaged { .. })) => Store::discard_checkpoint(&*disk)?,
+        _ => {}
     }
 
     let (store, checkpoint) = Store::open(disk.clone(), u64::MAX, &|_| Ok(accept_loss))?;
+    // A checkpoint that was discarded took its mark with it.
+    store.mark(mark::needed(&store, state_of(&checkpoint)?.level(), checkpoint.last)?.max(store.level()))?;
     if alone {
         let shard = Node::saved_identity(&*disk).map_or(state_of(&checkpoint)?.shard, |identity| identity.shard);
         node::make_sole_replica(&*disk, &store, shard)?;

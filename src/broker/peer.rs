@@ -10,11 +10,12 @@ use tokio::time::timeout;
 
 use super::{
     Identity, Peers,
+    level::Offer,
     node::Node,
     raft::{NodeId, Types, Vote},
 };
 use crate::{
-    model::Position,
+    model::{FeatureLevel, Position},
     shard::Room,
     store::{Entry, EntryId, Extent, Space},
     wire::{CallError, Connection, Request, request::requests},
@@ -56,7 +57,11 @@ pub enum Purpose {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct AskStatus {}
+pub struct AskStatus {
+    /// The feature level of the caller's log, so that a replica that cannot read it can say why it gets nothing.
+    #[serde(default = "crate::model::first_feature_level")]
+    pub level: FeatureLevel,
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Status {
@@ -68,6 +73,8 @@ pub struct Status {
     pub retiring: bool,
     pub space: Space,
     pub room: Room,
+    #[serde(default)]
+    pub offer: Offer,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -92,6 +99,9 @@ pub struct Append {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct BeginCopy {
     pub goal: Position,
+    /// Nothing in the copy is of a higher feature level.
+    #[serde(default = "crate::model::first_feature_level")]
+    pub level: FeatureLevel,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -154,7 +164,7 @@ impl PeerLink {
     }
 
     pub async fn status(&mut self) -> Option<Status> {
-        self.request(&AskStatus {}, DIAL_TIMEOUT).await.ok()
+        self.request(&AskStatus { level: self.node.level() }, DIAL_TIMEOUT).await.ok()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Answering a peer's requests.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, Once, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -12,7 +12,7 @@ use tokio::io::AsyncRead;
 use super::{
     Broker, Introduce, Purpose,
     batch::unreadable,
-    blocking,
+    blocking, level,
     peer::{Append, AskGoodCopies, AskStatus, AskVote, BeginCopy, CopyCheckpoint, CopyLog, FinishCopy, TakeOver},
     raft::{self, ELECTION_MAX},
 };
@@ -26,6 +26,9 @@ use crate::{
 
 /// A peer that says nothing for this long has gone, and must not keep a copy from starting anew.
 const SILENCE_LIMIT: Duration = Duration::from_secs(20);
+
+/// The leader asks several times a second, and only a restart with another version changes the answer.
+static TOO_OLD: Once = Once::new();
 
 fn stopped(error: impl std::fmt::Display) -> Refusal {
     Busy.because(error.to_string())
@@ -84,7 +87,12 @@ impl Broker {
                 TakeOver::CODE => answering.push(answer(&frame, outbox, |TakeOver(request)| {
                     self.raft.handle_transfer_leader(request).map(|handled| handled.map_err(stopped))
                 })),
-                AskStatus::CODE => answering.push(answer(&frame, outbox, |AskStatus {}| async { Ok(self.status()) })),
+                AskStatus::CODE => answering.push(answer(&frame, outbox, |AskStatus { level }| {
+                    if let Err(refusal) = level::check_readable(level) {
+                        TOO_OLD.call_once(|| tracing::error!("this replica is left out: {refusal}"));
+                    }
+                    async { Ok(self.status()) }
+                })),
                 AskGoodCopies::CODE => answering.push(answer(&frame, outbox, |AskGoodCopies(range)| {
                     let store = self.store.clone();
                     // Past what we have applied, our log may differ from the caller's.
@@ -110,6 +118,7 @@ impl Broker {
         if !request.entries.is_empty() && self.stuck.load(Relaxed) {
             return Err(Busy.because("this replica's disk is full"));
         }
+        level::check_readable(level::announced_in_all(&request.entries))?;
         let request = AppendEntriesRequest {
             vote: request.vote,
             prev_log_id: request.previous.map(raft::log_id),

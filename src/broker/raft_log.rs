@@ -18,13 +18,15 @@ use openraft::{
 };
 
 use super::{
-    Flush, blocking,
+    Flush, blocking, level,
+    mark::Mark,
     node::Node,
     raft::{self, Entry, LogId, Types, Vote},
     syncer::Syncer,
+    transfer::Transfers,
 };
 use crate::{
-    model::limits::MIB,
+    model::{FEATURE_LEVEL, limits::MIB},
     store::{self, Store},
 };
 
@@ -35,6 +37,8 @@ const READ_BYTES: u64 = MIB as u64;
 pub struct RaftLog {
     store: Arc<Store>,
     node: Arc<Node>,
+    mark: Arc<Mark>,
+    transfers: Arc<Transfers>,
     /// `None` under `Async` flush, where upkeep syncs.
     syncer: Option<Syncer>,
     /// Whether no other replica waits for this one, or is waited for.
@@ -44,13 +48,34 @@ pub struct RaftLog {
 }
 
 impl RaftLog {
-    pub fn start(store: Arc<Store>, node: Arc<Node>, flush: Flush, alone: Arc<AtomicBool>) -> Self {
+    pub fn start(
+        store: Arc<Store>,
+        node: Arc<Node>,
+        mark: Arc<Mark>,
+        transfers: Arc<Transfers>,
+        flush: Flush,
+        alone: Arc<AtomicBool>,
+    ) -> Self {
         let syncer = (flush == Flush::Sync).then(|| Syncer::start(&store));
-        Self { store, node, syncer, alone, stuck: Arc::default() }
+        Self { store, node, mark, transfers, syncer, alone, stuck: Arc::default() }
     }
 
     fn read(&self, indexes: Range<u64>, bytes: u64) -> io::Result<Vec<Entry>> {
         self.store.log.entries(indexes, bytes).map_err(io::Error::other)?.into_iter().map(raft::from_stored).collect()
+    }
+
+    /// Marks the folder with the level that `entry` announces, if that is a higher one.
+    async fn mark_for(&self, entry: &store::Entry) -> io::Result<()> {
+        let marked = self.mark.level();
+        let level = if marked < FEATURE_LEVEL { level::announced_in(entry) } else { marked };
+        if level <= marked {
+            return Ok(());
+        }
+        self.despite_full_disk(|| {
+            let mark = self.mark.clone();
+            blocking(move || mark.raise(level))
+        })
+        .await
     }
 
     /// Raft cannot go on past a write that failed, so on a full disk we free what we can and wait for room.
@@ -141,6 +166,7 @@ impl RaftLogStorage<Types> for RaftLog {
         let mut bytes = 0;
         for entry in entries.into_iter().map(raft::to_stored) {
             bytes += entry.size();
+            self.mark_for(&entry).await?;
             self.despite_full_disk(|| std::future::ready(self.store.log.append(&entry))).await?;
         }
         match &self.syncer {
@@ -152,7 +178,13 @@ impl RaftLogStorage<Types> for RaftLog {
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let store = self.store.clone();
-        blocking(move || store.log.cut_after(last.as_ref().map(raft::entry_id))).await.map_err(io::Error::other)
+        blocking(move || store.log.cut_after(last.as_ref().map(raft::entry_id))).await.map_err(io::Error::other)?;
+        let (mark, Some(no_copy)) = (self.mark.clone(), self.transfers.exclude_copies()) else { return Ok(()) };
+        match blocking(move || mark.after_cut(no_copy)).await {
+            // A mark that is too high is safe, and the next start corrects it.
+            Err(error) if !error.is_disk_full() => Err(io::Error::other(error)),
+            _ => Ok(()),
+        }
     }
 
     async fn purge(&mut self, id: LogId) -> io::Result<()> {

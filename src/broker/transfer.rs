@@ -20,13 +20,13 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use super::{
     Broker,
     batch::unreadable,
-    blocking,
+    blocking, level,
     machine::{Copy, Machine},
     peer::{AskStatus, BeginCopy, CopyCheckpoint, CopyLog, FinishCopy, within},
     raft::{self, Types, Vote},
 };
 use crate::{
-    model::{Position, Refusal, RefusalKind::Busy, Stamp, limits::MIB},
+    model::{FeatureLevel, Position, Refusal, RefusalKind::Busy, Stamp, limits::MIB},
     store::{Checkpoint, Incoming},
     wire::{CallError, Connection},
 };
@@ -47,17 +47,23 @@ impl Transfers {
         self.sending.load(Relaxed) > 0
     }
 
+    /// Keeps copies from arriving until the guard is dropped. `None` if one is under way.
+    pub fn exclude_copies(&self) -> Option<OwnedMutexGuard<()>> {
+        self.receiving.clone().try_lock_owned().ok()
+    }
+
     pub async fn send(
         &self,
         machine: &Arc<Machine>,
         connection: &Connection,
         vote: Vote,
         checkpoint: Arc<Checkpoint>,
+        level: FeatureLevel,
     ) -> Result<SnapshotResponse<Types>, CallError> {
         self.sending.fetch_add(1, Relaxed);
         scopeguard::defer!(self.sending.fetch_sub(1, Relaxed););
         let goal = checkpoint.position;
-        let from = within(connection, &BeginCopy { goal }, PIECE_TIMEOUT).await?;
+        let from = within(connection, &BeginCopy { goal, level }, PIECE_TIMEOUT).await?;
         tracing::info!(log_bytes = goal.saturating_sub(from), "copying the log to a replica");
         let floors: Arc<FxHashMap<_, _>> =
             Arc::new(checkpoint.queues.iter().map(|extent| (extent.queue, extent.floor)).collect());
@@ -83,7 +89,7 @@ impl Transfers {
         let silent = async {
             loop {
                 tokio::time::sleep(Duration::from_secs(1)).await;
-                within(connection, &AskStatus {}, PIECE_TIMEOUT).await?;
+                within(connection, &AskStatus { level }, PIECE_TIMEOUT).await?;
             }
         };
         tokio::select! {
@@ -111,10 +117,12 @@ impl Broker {
         slot: &mut Option<Receiving>,
     ) -> Result<Position, Refusal> {
         *slot = None;
-        let alone =
-            self.transfers.receiving.clone().try_lock_owned().map_err(|_| Busy.because("another copy is under way"))?;
+        level::check_readable(request.level)?;
+        let alone = self.transfers.exclude_copies().ok_or_else(|| Busy.because("another copy is under way"))?;
         let (store, start) = (self.store.clone(), self.machine.applied().position.min(request.goal));
+        let mark = self.mark.clone();
         let begin = move || {
+            mark.raise(request.level)?;
             store.receive(start, request.goal).map(|incoming| Receiving { incoming, checkpoint: Vec::new(), alone })
         };
         Ok(slot.insert(blocking(begin).await.map_err(unreadable)?).incoming.next())

@@ -6,8 +6,8 @@ use anyhow::Context;
 use tokio::runtime::Builder;
 
 use crate::{
-    broker::Flush,
-    model::{Millis, ShardNumber},
+    broker::{Flush, LevelPolicy},
+    model::{FeatureLevel, Millis, ShardNumber},
     server::{Options, Replication, Security, Server},
     shard::{DEFAULT_DELAY_LEVELS, Sabotage, Settings},
     wire::Cluster,
@@ -42,6 +42,12 @@ pub struct ServerArgs {
     /// What RocketMQ's delay levels stand for
     #[arg(long, default_value = DEFAULT_DELAY_LEVELS, value_delimiter = ',', value_parser = humantime::parse_duration, value_name = "TIMES")]
     delay_levels: Vec<Duration>,
+    /// Keep the feature level from rising above this one, so that a version that supports no more can come back
+    #[arg(long, env = "ORDERLY_FEATURE_LEVEL", value_name = "LEVEL", value_parser = clap::value_parser!(u32).range(1..), help_heading = "Upgrades")]
+    feature_level: Option<FeatureLevel>,
+    /// Let the feature level of an existing shard rise only once this broker has run for so long
+    #[arg(long, env = "ORDERLY_FEATURE_LEVEL_DELAY", default_value = "0s", value_name = "TIME", value_parser = humantime::parse_duration, help_heading = "Upgrades")]
+    feature_level_delay: Duration,
     /// A file of users and their rights. Every request then needs credentials
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     users: Option<PathBuf>,
@@ -109,6 +115,7 @@ impl ServerArgs {
                 delay_levels: self.delay_levels.iter().map(|level| level.as_millis() as Millis).collect(),
                 sabotage,
             },
+            level: LevelPolicy { hold: self.feature_level, delay: self.feature_level_delay },
             security: Security { users, allow_anonymous, tls_dir, require_tls, peer_tls_dir: None },
             ..Options::standalone(self.data)
         }

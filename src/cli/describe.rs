@@ -68,7 +68,7 @@ fn topic(out: &mut impl Write, topic: &Topic, view: &View) -> io::Result<()> {
         &status.dropped.unwrap_or(0),
     ]);
 
-    let mut shards = Table::new("SHARD QUEUES ZONE LEADER IN-SYNC");
+    let mut shards = Table::new("SHARD QUEUES ZONE LEADER IN-SYNC FEATURE-LEVEL");
     for part in status.placement {
         shards.row(&[
             &part.shard,
@@ -76,6 +76,7 @@ fn topic(out: &mut impl Write, topic: &Topic, view: &View) -> io::Result<()> {
             &or_dash(part.zone),
             &or_dash(part.leader),
             &or_dash(part.replicas_in_sync),
+            &or_dash(part.feature_level),
         ]);
     }
     let mut queues = Table::new("QUEUE SHARD START END RECENT ");

@@ -37,6 +37,18 @@ pub type ShardNumber = u16;
 pub type Token = u64;
 /// A length of time, or a time since the Unix epoch, in milliseconds.
 pub type Millis = u64;
+/// Says which records a shard may write. It only rises, and only once every replica supports the new one.
+pub type FeatureLevel = u32;
+
+/// The highest level that this version supports.
+pub const FEATURE_LEVEL: FeatureLevel = 2;
+/// The level of a shard that has logged none, and of a version that names none.
+pub const FIRST_FEATURE_LEVEL: FeatureLevel = 1;
+
+/// For serde, where a version of level 1 leaves the field out.
+pub(crate) fn first_feature_level() -> FeatureLevel {
+    FIRST_FEATURE_LEVEL
+}
 
 /// A topic's number within one shard. A topic that is deleted and made again gets a new one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -84,6 +84,9 @@ pub struct ShardPlacement {
     /// Replicas in sync out of those wanted, such as 3/3.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replicas_in_sync: Option<String>,
+    /// The shard's feature level. A version that does not support it cannot be installed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub feature_level: Option<i64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -30,7 +30,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{access::Access, tls::Tls};
 use crate::{
-    broker::{self, Broker, Flush, Role},
+    broker::{self, Broker, Flush, LevelPolicy, Role},
     model::ShardNumber,
     shard::Settings,
     store::OsDisk,
@@ -57,6 +57,7 @@ pub struct Options {
     pub segment_bytes: Option<u64>,
     pub managed: bool,
     pub rules: Settings,
+    pub level: LevelPolicy,
     pub replication: Option<Replication>,
     pub security: Security,
 }
@@ -98,6 +99,7 @@ impl Options {
             segment_bytes: None,
             managed: false,
             rules: Settings::default(),
+            level: LevelPolicy::default(),
             replication: None,
             security: Security::default(),
         }
@@ -170,7 +172,7 @@ impl Server {
             replicas: replication.replicas,
             dialer: Arc::new(peer_port::PeerDialer { from: options.listen, tls: tls.clone() }),
         });
-        let Options { shard, flush, segment_bytes, managed, .. } = options;
+        let Options { shard, flush, segment_bytes, managed, level, .. } = options;
         let (name, rules) = (options.name.clone(), options.rules.clone());
         let (stopped, health) = (CancellationToken::new(), health::Health::default());
         let stop_unless_started = stopped.clone().drop_guard();
@@ -178,7 +180,8 @@ impl Server {
         let metrics_address = metrics.local_addr()?;
         tokio::spawn(stopped.clone().run_until_cancelled_owned(listen::plain_http(metrics, health.router())));
         let broker =
-            Broker::start(broker::Config { shard, name, flush, segment_bytes, managed, peers, rules }, disk).await?;
+            Broker::start(broker::Config { shard, name, flush, segment_bytes, managed, peers, rules, level }, disk)
+                .await?;
         let listeners = || {
             let peer = options.replication.as_ref().map(|replication| bind(replication.port)).transpose()?;
             anyhow::Ok((bind(options.remoting_port)?, bind(options.grpc_port)?, bind(options.http_port)?, peer))

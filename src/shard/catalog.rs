@@ -140,6 +140,12 @@ impl Turn<'_> {
         }
     }
 
+    pub fn raise_level(&mut self, level: crate::model::FeatureLevel) {
+        if level > self.state.level() {
+            self.emit(Change::Level(level));
+        }
+    }
+
     pub fn set_shards(&mut self, shards: Vec<ShardAddress>) -> Result<()> {
         Refusal::past_limit("shards", shards.len(), limits::SHARDS)?;
         let declared = self

@@ -98,6 +98,9 @@ pub enum Change {
         below: Offset,
         count: u64,
     },
+
+    /// Records of this feature level may follow.
+    Level(crate::model::FeatureLevel),
 }
 
 impl Change {
@@ -117,6 +120,7 @@ impl Change {
         matches!(
             self,
             Self::Replicas(_)
+                | Self::Level(_)
                 | Self::Shards(_)
                 | Self::Topic { .. }
                 | Self::TopicDeleted(_)
@@ -135,6 +139,7 @@ impl Change {
             | Self::Shards(_)
             | Self::Topic { .. }
             | Self::TopicDeleted(_)
+            | Self::Level(_)
             | Self::Trimmed { .. }
             | Self::Numbered { .. }
             | Self::ProducersForgotten { .. } => None,

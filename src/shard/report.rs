@@ -58,6 +58,7 @@ impl Turn<'_> {
             version: self.live.version,
             now: self.now.wall,
             wanted_replicas: state.replicas,
+            feature_level: state.level(),
             shards: state.shards.clone(),
             topics: topics
                 .into_iter()

@@ -2,7 +2,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Disk, EntryId, Result, sealed};
-use crate::model::{Offset, Position, QueueId};
+use crate::model::{FIRST_FEATURE_LEVEL, FeatureLevel, Offset, Position, QueueId};
 
 pub(super) const FILE: &str = "checkpoint";
 
@@ -28,11 +28,12 @@ pub struct QueueExtent {
 }
 
 impl Checkpoint {
-    pub(super) fn load(disk: &dyn Disk) -> Result<Self> {
-        Ok(sealed::load(disk, FILE)?.unwrap_or_default())
+    /// Also returns the feature level that the file is marked with.
+    pub(super) fn load(disk: &dyn Disk) -> Result<(Self, FeatureLevel)> {
+        Ok(sealed::load_marked(disk, FILE)?.unwrap_or((Self::default(), FIRST_FEATURE_LEVEL)))
     }
 
-    pub(super) fn save(&self, disk: &dyn Disk) -> Result<()> {
-        sealed::save(disk, FILE, self)
+    pub(super) fn save(&self, disk: &dyn Disk, level: FeatureLevel) -> Result<()> {
+        sealed::save_marked(disk, FILE, self, level)
     }
 }

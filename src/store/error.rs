@@ -1,6 +1,6 @@
 use std::{io, ops::Range};
 
-use crate::model::{Offset, Position, QueueId};
+use crate::model::{FEATURE_LEVEL, Offset, Position, QueueId};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -13,7 +13,10 @@ pub enum Error {
          then restore a backup or run `orderly store repair`"
     )]
     Damaged { file: String, why: String, what: Option<Damage> },
-    #[error("{file} has format {found}, and this version reads only format 1; run a newer version")]
+    #[error(
+        "{file} has format {found}, and this version reads only up to {FEATURE_LEVEL}: the shard's feature level has \
+         risen past it. Run a newer version, or restore a backup from before the level rose"
+    )]
     Format { file: String, found: u32 },
     #[error("another process is using the data folder {0}; stop it, or choose another folder")]
     InUse(String),

@@ -6,14 +6,14 @@
 use std::sync::Arc;
 
 use super::{
-    Checkpoint, Disk, Error, Extent, Result, Store, checkpoint,
+    Checkpoint, Disk, Error, Extent, Result, Store,
     disk::{self, Named},
     pack::{Pack, PackWriter},
     sealed,
     segment::Segment,
     segments::{self, Part},
 };
-use crate::model::Position;
+use crate::model::{FeatureLevel, Position};
 
 const FOLDER: &str = "incoming";
 const COMMIT: &str = "incoming/checkpoint";
@@ -80,17 +80,18 @@ impl Incoming {
         writer.finish(&*self.disk, &name, self.next)
     }
 
-    pub(super) fn commit(mut self, checkpoint: &Checkpoint) -> Result<()> {
+    pub(super) fn commit(mut self, checkpoint: &Checkpoint, level: FeatureLevel) -> Result<()> {
         assert_eq!(self.next, checkpoint.position, "a copy is installed only when it is whole");
         self.seal()?;
         let packs = segments::list_in(&*self.disk, FOLDER)?.iter().map(|part| part.base).collect();
-        sealed::save(&*self.disk, COMMIT, &Commit { start: self.start, packs, checkpoint: checkpoint.clone() })
+        let commit = Commit { start: self.start, packs, checkpoint: checkpoint.clone() };
+        sealed::save_marked(&*self.disk, COMMIT, &commit, level)
     }
 }
 
 /// Completes a committed copy, if there is one. Every step can be repeated.
 pub fn finish(disk: &dyn Disk) -> Result<()> {
-    let Some(Commit { start, packs, checkpoint }) = sealed::load(disk, COMMIT)? else { return Ok(()) };
+    let Some((Commit { start, packs, checkpoint }, level)) = sealed::load_marked(disk, COMMIT)? else { return Ok(()) };
     let own = segments::list(disk)?;
     // A pack of our own would hide part of one that came in. Those of a first try at this are already in place.
     for part in own.iter().filter(|part| part.base >= start && !(part.packed && packs.contains(&part.base))) {
@@ -106,8 +107,8 @@ pub fn finish(disk: &dyn Disk) -> Result<()> {
     }
     Segment::begin(disk, Named::create(disk, "log/blank.tmp")?, checkpoint.position)?;
     // Index entries past our old checkpoint may never have been synced, so the rebuild must not trust them.
-    super::index::trim_to(disk, &Checkpoint::load(disk)?.queues)?;
-    sealed::save(disk, checkpoint::FILE, &checkpoint)?;
+    super::index::trim_to(disk, &Checkpoint::load(disk)?.0.queues)?;
+    checkpoint.save(disk, level)?;
     disk::remove(disk, COMMIT)?;
     disk::sync_folder(disk, FOLDER)
 }

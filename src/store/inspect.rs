@@ -37,7 +37,8 @@ impl Store {
     pub fn inspect(disk: Arc<dyn Disk>) -> Result<(Self, Checkpoint)> {
         let store = Self::unloaded(disk, u64::MAX);
         segments::list(&*store.disk)?.into_iter().for_each(|part| store.segments.add(part));
-        let checkpoint = Checkpoint::load(&*store.disk)?;
+        let (checkpoint, level) = Checkpoint::load(&*store.disk)?;
+        *store.level.lock() = level;
         Ok((store, checkpoint))
     }
 

@@ -43,7 +43,7 @@ pub use reclaim::Liveness;
 pub use recovery::OnDamage;
 use segments::Segments;
 
-use crate::model::{IndexEntry, Offset, Position, QueueId, Stored};
+use crate::model::{FIRST_FEATURE_LEVEL, FeatureLevel, IndexEntry, Offset, Position, QueueId, Stored};
 
 /// Lists the queues whose index is being rebuilt, and from which offset.
 const REBUILDING: &str = "index/rebuilding";
@@ -57,6 +57,8 @@ pub struct Store {
     damage: Mutex<Vec<Damage>>,
     /// Whether the reserve is known to be in place.
     reserved: Mutex<bool>,
+    /// The feature level that the checkpoint's file is marked with. Held while that file is written.
+    level: Mutex<FeatureLevel>,
 }
 
 impl Store {
@@ -80,11 +82,17 @@ impl Store {
             disk,
             damage: Mutex::default(),
             reserved: Mutex::default(),
+            level: Mutex::new(FIRST_FEATURE_LEVEL),
         }
     }
 
     fn load(&self, on_damage: OnDamage<'_>) -> Result<Checkpoint> {
-        let checkpoint = Checkpoint::load(&*self.disk)?;
+        let checkpoint = {
+            let mut level = self.level.lock();
+            let (checkpoint, marked) = Checkpoint::load(&*self.disk)?;
+            *level = marked;
+            checkpoint
+        };
         self.log.recover(&checkpoint, on_damage)?;
         // A rebuild that was cut short leaves holes that the files' sizes do not show.
         let unfinished: Vec<_> = sealed::load(&*self.disk, REBUILDING)?.unwrap_or_default();
@@ -104,8 +112,10 @@ impl Store {
     /// Replaces the log's tail and the checkpoint with a copy received from the leader.
     pub fn install(&self, incoming: Incoming, checkpoint: &Checkpoint) -> Result<()> {
         let _no_writer = self.log.pause_syncs();
-        incoming.commit(checkpoint)?;
+        let level = self.level.lock();
+        incoming.commit(checkpoint, *level)?;
         incoming::finish(&*self.disk)?;
+        drop(level);
         self.load(&|_| Ok(false)).map(drop)
     }
 
@@ -113,16 +123,31 @@ impl Store {
     pub fn publish(&self, checkpoint: &Checkpoint) -> Result<()> {
         self.log.sync()?;
         self.index.sync()?;
-        checkpoint.save(&*self.disk)
+        checkpoint.save(&*self.disk, *self.level.lock())
     }
 
-    /// A small file that is replaced as a whole.
-    pub fn load_file<T: serde::de::DeserializeOwned>(disk: &dyn Disk, name: &str) -> Result<Option<T>> {
-        sealed::load(disk, name)
+    /// The feature level that a version must support to open the store.
+    pub fn level(&self) -> FeatureLevel {
+        *self.level.lock()
     }
 
-    pub fn save_file(disk: &dyn Disk, name: &str, value: &impl serde::Serialize) -> Result<()> {
-        sealed::save(disk, name, value)
+    /// Sets [`Self::level`] durably. A folder that has no checkpoint yet gets an empty one.
+    pub fn mark(&self, level: FeatureLevel) -> Result<()> {
+        let mut marked = self.level.lock();
+        if *marked != level {
+            Checkpoint::load(&*self.disk)?.0.save(&*self.disk, level)?;
+            *marked = level;
+        }
+        Ok(())
+    }
+
+    /// A small file that is replaced as a whole, and the feature level that it is marked with.
+    pub fn load_file<T: serde::de::DeserializeOwned>(disk: &dyn Disk, name: &str) -> Result<Option<(T, FeatureLevel)>> {
+        sealed::load_marked(disk, name)
+    }
+
+    pub fn save_file(disk: &dyn Disk, name: &str, value: &impl serde::Serialize, level: FeatureLevel) -> Result<()> {
+        sealed::save_marked(disk, name, value, level)
     }
 
     /// Whether the folder holds any part of a log.

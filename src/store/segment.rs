@@ -33,7 +33,7 @@ impl Segment {
     /// Turns `blank`, which is empty or zeroed, into the segment at `base`.
     pub fn begin(disk: &dyn Disk, blank: Named, base: Position) -> Result<Self> {
         let salt = fastrand::u32(..);
-        blank.write(0, &[&FileHeader { kind: Kind::Segment, base, salt }.encode()])?;
+        blank.write(0, &[&FileHeader { salt, ..FileHeader::new(Kind::Segment, base) }.encode()])?;
         Ok(Self { file: blank.publish(disk, &Part { base, packed: false }.name())?, base, salt })
     }
 

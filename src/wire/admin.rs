@@ -24,6 +24,7 @@ requests! {
     20_111 ResolveDeadLetters => Resolved,
     20_112 Query => Page<Found>,
     20_113 Resize => (),
+    20_150 CheckLevel => (),
 }
 
 /// Tells a shard of all shards. `Conflict` if one that holds queues would go.
@@ -88,6 +89,8 @@ pub struct Watch {
 
 /// Asks for a report on the named topics and groups. `None` means all of them.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+// The tag tells the sender from the hook of feature level 1; see `broker::rollback`.
+#[serde(tag = "request")]
 pub struct Describe {
     pub topics: Option<Vec<String>>,
     pub groups: Option<Vec<String>>,
@@ -216,6 +219,14 @@ pub enum Standing {
 /// Sets how many replicas the shard should have. The leader then adds or removes them; [`Report::replicas`] shows how
 /// far it is. `Conflict` if a replica that would stay is not in sync, so that the step could lose data.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+// The tag tells the sender from the hook of feature level 1; see `broker::rollback`.
+#[serde(tag = "request")]
 pub struct Resize {
     pub replicas: u8,
+}
+
+/// Says that a version is about to be installed. `Conflict` if the shard's feature level is above what it supports.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CheckLevel {
+    pub supported: crate::model::FeatureLevel,
 }

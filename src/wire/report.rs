@@ -22,6 +22,8 @@ pub struct Report {
     /// Whether an operator runs this shard, so that topics and groups are changed with `kubectl`.
     pub managed: bool,
     pub term: u64,
+    #[serde(default = "crate::model::first_feature_level")]
+    pub feature_level: crate::model::FeatureLevel,
     pub wanted_replicas: u8,
     pub replicas: Vec<ReplicaReport>,
     /// The fullest disk among the replicas.

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
+use futures_util::future::try_join_all;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::{
     Api, Client, ResourceExt,
@@ -12,11 +13,11 @@ use tokio::time::{sleep, timeout};
 
 use super::{Release, Secrets};
 use crate::{
-    model::ShardAddress,
+    model::{FEATURE_LEVEL, RefusalKind, ShardAddress},
     resources::{ConsumerGroup, Kind, Topic},
     wire::{
         CallError, Link,
-        admin::{Describe, Resize, SetShards},
+        admin::{CheckLevel, Describe, Resize, SetShards},
         report::Report,
     },
 };
@@ -40,7 +41,7 @@ pub async fn define_resources(client: &Client) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Has the running brokers agree to the new numbers of shards and replicas, before any pod goes.
+/// Has the running brokers agree to this version and to the new numbers of shards and replicas, before any pod goes.
 pub async fn resize(client: &Client, release: &Release, shards: Vec<ShardAddress>, replicas: u8) -> anyhow::Result<()> {
     let installed = release.stateful_sets(client).await?;
     let Some((_, first)) = installed.first() else { return Ok(()) };
@@ -55,6 +56,7 @@ pub async fn resize(client: &Client, release: &Release, shards: Vec<ShardAddress
     let link = |shard| Link::new(&release.shard_address(shard), Arc::new(dialer.clone()), credentials.clone());
     let (kept, removed): (Vec<_>, Vec<_>) =
         installed.into_iter().partition(|(shard, _)| usize::from(*shard) < shards.len());
+    try_join_all(kept.iter().map(|(shard, _)| check_level(link(*shard)))).await?;
     if !removed.is_empty() {
         let count = shards.len();
         let answer = link(0).request(&SetShards { shards }, PATIENCE).await;
@@ -64,6 +66,19 @@ pub async fn resize(client: &Client, release: &Release, shards: Vec<ShardAddress
         let pods = set.spec.and_then(|spec| spec.replicas).unwrap_or_default();
         let resized = resize_shard(&link(shard), pods, replicas).await;
         resized.with_context(|| format!("shard {shard} cannot go from {pods} replicas to {replicas}"))?;
+    }
+    Ok(())
+}
+
+/// Fails if the shard is at a feature level that this version cannot read.
+async fn check_level(link: Link) -> anyhow::Result<()> {
+    match link.request(&CheckLevel { supported: FEATURE_LEVEL }, PATIENCE).await {
+        Err(CallError::Refused(refusal)) if refusal.kind == RefusalKind::Conflict => return Err(refusal.into()),
+        // Brokers of level 1 do not know the request.
+        Err(CallError::Refused(refusal)) if refusal.kind == RefusalKind::Unsupported => {}
+        // The upgrade may be what repairs the shard, and a broker refuses a folder that is too new for it.
+        Err(error) => tracing::warn!(%error, "going on without knowing the shard's feature level"),
+        Ok(()) => {}
     }
     Ok(())
 }

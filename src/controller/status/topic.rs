@@ -31,7 +31,9 @@ impl Describe for Topic {
             Some(placement) => placement.0.iter().map(|span| shard_placement(span, view)).collect(),
             None => {
                 let former = self.status.iter().flat_map(|status| &status.placement).cloned();
-                former.map(|part| ShardPlacement { leader: None, replicas_in_sync: None, ..part }).collect()
+                former
+                    .map(|part| ShardPlacement { leader: None, replicas_in_sync: None, feature_level: None, ..part })
+                    .collect()
             }
         };
         let mut created_at = None;
@@ -57,6 +59,7 @@ fn shard_placement(span: &Span, view: &View) -> ShardPlacement {
         zone: view.reachable().find_map(|(_, report)| report.shards.get(usize::from(span.shard))?.zone.clone()),
         leader: report.and_then(|report| Some(report.leader()?.name.clone())),
         replicas_in_sync: report.map(|report| format!("{}/{}", report.replicas_in_sync(), report.wanted_replicas)),
+        feature_level: report.map(|report| report.feature_level.into()),
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
     session::Session,
 };
 use crate::{
-    broker::Reign,
+    broker::{Reign, Sender},
     model::{Refusal, RefusalKind::Unsupported},
     server::access::Rights,
     shard::Turn,
@@ -145,7 +145,8 @@ fn administer(call: Call<'_>) {
     fn any<R>(_: &R) -> Result<(), Refusal> {
         Ok(())
     }
-    match call.frame.code {
+    let frame = call.frame;
+    match frame.code {
         SetShards::CODE => call.turn(any::<SetShards>, |turn, request| turn.set_shards(request.shards)),
         DeclareTopic::CODE => call.turn(any::<DeclareTopic>, |turn, request| turn.declare_topic(request)),
         DeleteTopic::CODE => call.turn(any::<DeleteTopic>, |turn, request| turn.delete_topic(request)),
@@ -161,11 +162,18 @@ fn administer(call: Call<'_>) {
         Watch::CODE => call.task(any::<Watch>, |reign, request| async move {
             Ok(reign.watch(request.seen, Duration::from_millis(request.wait)).await)
         }),
-        Describe::CODE => {
-            call.task(any::<Describe>, |reign, request| async move { Ok(reign.describe(&request).await) })
-        }
+        Describe::CODE => call.task(any::<Describe>, |reign, request| {
+            let sender = Sender::of(frame);
+            async move { Ok(reign.describe_for(sender, &request).await) }
+        }),
         Query::CODE => call.task(any::<Query>, |reign, request| async move { reign.query(request).await }),
-        Resize::CODE => call.task(any::<Resize>, |reign, request| async move { reign.resize(request.replicas).await }),
+        Resize::CODE => call.task(any::<Resize>, |reign, request| {
+            let sender = Sender::of(frame);
+            async move { reign.resize_for(sender, request).await }
+        }),
+        CheckLevel::CODE => {
+            call.task(any::<CheckLevel>, |reign, request| async move { reign.check_level(request).await })
+        }
         code => call
             .responder
             .refuse(code, &Unsupported.because(format!("this broker does not know request {code}; upgrade it"))),
