@@ -80,10 +80,16 @@ fn rise(old: Option<i64>, new: Option<i64>) -> Option<i64> {
 /// What happened to a shard between two reports, the first of which may be empty.
 pub fn of_shard(old: &Report, new: &Report) -> Vec<Notice> {
     let mut notices = Vec::new();
+    // The term also shows an election that the same replica has won, and a leader that came and went between reports.
     if let (Some(was), Some(now)) = (old.leader(), new.leader())
-        && was.name != now.name
+        && old.term != new.term
     {
-        notices.push(Notice::normal("LeaderChanged", format!("{} leads in place of {}.", now.name, was.name)));
+        let note = if was.name == now.name {
+            format!("{} leads again after an election.", now.name)
+        } else {
+            format!("{} leads in place of {}.", now.name, was.name)
+        };
+        notices.push(Notice::normal("LeaderChanged", note));
     }
     if new.disk.full && !old.disk.full {
         notices
@@ -119,6 +125,19 @@ impl Throttle {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::report::ReplicaReport;
+
+    #[test]
+    fn every_election_is_told_whoever_wins_it() {
+        let led = |name: &str, term| {
+            let leader = ReplicaReport { name: name.into(), leader: true, ..ReplicaReport::default() };
+            Report { term, replicas: vec![leader], ..Report::default() }
+        };
+        let notes = |old, new| of_shard(&old, &new).into_iter().map(|notice| notice.note).collect::<Vec<_>>();
+        assert_eq!(notes(led("a", 1), led("b", 2)), ["b leads in place of a."]);
+        assert_eq!(notes(led("a", 1), led("a", 3)), ["a leads again after an election."]);
+        assert!(notes(led("a", 1), led("a", 1)).is_empty() && notes(Report::default(), led("a", 1)).is_empty());
+    }
 
     #[test]
     fn a_flapping_object_cannot_flood_or_silence_others() {

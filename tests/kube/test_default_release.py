@@ -129,12 +129,18 @@ def test_a_stock_consumers_poison_message_shows_and_clears_too(release, tmp_path
 
 def test_every_client_keeps_order_through_a_leaders_death_and_an_upgrade(release, tmp_path):
     release.declare(*(each for name in ["rust", "java5", "java-grpc"] for each in [topic(name), group(name, name)]))
+
+    def kill_leader():
+        release.crash(release.wait_in_sync("rust"))
+        # The upgrade replaces the operator, and a new one does not know who led before it started.
+        release.wait_event("orderlymq-0", "LeaderChanged")
+
     with (
         Traffic(release, "rust", "rust", tmp_path) as rust,
         Traffic(release, "java5", "java5", tmp_path) as remoting,
         Traffic(release, "java-grpc", "java-grpc", tmp_path) as grpc,
     ):
-        for disturb in [lambda: release.crash(release.wait_in_sync("rust")), lambda: upgrade(release)]:
+        for disturb in [kill_leader, lambda: upgrade(release)]:
             for traffic in [rust, remoting, grpc]:
                 traffic.wait_flowing()
             disturb()
@@ -142,7 +148,6 @@ def test_every_client_keeps_order_through_a_leaders_death_and_an_upgrade(release
         for traffic in [rust, remoting, grpc]:
             traffic.check()
     assert release.wait_status(TOPIC, "rust", messages=len(rust.sent))
-    release.wait_event("orderlymq-0", "LeaderChanged")
     assert release.get("pdb", "orderlymq-0")["status"]["desiredHealthy"] == 2
 
 
@@ -163,9 +168,10 @@ def test_messages_flow_without_the_operator_and_the_api_server(release, tmp_path
             traffic.wait_flowing()
             traffic.consumer.handlings[:0] = doomed.handlings
             traffic.check()
+        # An operator that first finds the shard unreachable drops the figures that the event compares with.
+        release.wait_in_sync("alone")
         release.scale("deployment/orderlymq-operator", 1)
     release.wait_event("alone", "LeaseExpired")
-    release.wait_in_sync("alone")
 
 
 def test_strangers_are_refused_and_applications_are_not_administrators(release):
