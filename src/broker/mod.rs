@@ -103,7 +103,9 @@ impl Broker {
     pub async fn start(config: Config, disk: Arc<dyn Disk>) -> Result<Arc<Self>, Error> {
         config.check().map_err(Error::Setup)?;
         let opening = config.clone();
-        let (node, machine, mark) = blocking(move || open(&opening, disk)).await?;
+        let (node, machine) = blocking(move || open(&opening, disk)).await?;
+        let marking = (node.clone(), machine.clone());
+        let mark = Arc::new(blocking(move || Mark::open(marking.0, marking.1)).await?);
         let (level, held_at) = (mark.level(), config.level.hold);
         tracing::info!(level, supported = FEATURE_LEVEL, held_at, "the data folder's feature level");
         if held_at.is_some_and(|hold| hold < level) {
@@ -234,7 +236,7 @@ impl Broker {
     }
 }
 
-fn open(config: &Config, disk: Arc<dyn Disk>) -> Result<(Arc<Node>, Arc<Machine>, Arc<Mark>), Error> {
+fn open(config: &Config, disk: Arc<dyn Disk>) -> Result<(Arc<Node>, Arc<Machine>), Error> {
     let node = Arc::new(Node::open(disk.clone(), config.shard)?);
     let total =
         disk.space().map_err(|error| Error::Setup(format!("cannot measure the data folder's disk: {error}")))?.total;
@@ -251,6 +253,5 @@ fn open(config: &Config, disk: Arc<dyn Disk>) -> Result<(Arc<Node>, Arc<Machine>
     };
     let (store, checkpoint) = Store::open(disk.clone(), segment_bytes, &rejoin)?;
     let machine = Arc::new(Machine::new(store.into(), checkpoint, config.shard)?);
-    let mark = Arc::new(Mark::open(node.clone(), machine.clone())?);
-    Ok((node, machine, mark))
+    Ok((node, machine))
 }
