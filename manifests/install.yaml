@@ -338,6 +338,7 @@ spec:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: ORDINAL, valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}}
             - {name: REPLICAS, valueFrom: {configMapKeyRef: {name: orderlymq-founding, key: replicas}}}
+            - {name: ORDERLY_FEATURE_LEVEL_DELAY, value: "20m"}
           args:
             - broker
             - --managed

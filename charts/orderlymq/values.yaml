@@ -23,6 +23,11 @@ broker:
   replicas: 3
   # Sync answers a send once it is on disk. Async can lose acknowledged messages, and needs replicas: 1.
   flush: Sync
+  # Holds the feature level at this one, so that you can go back to a version that supports no more. 0 holds nothing.
+  featureLevel: 0
+  # After an upgrade, the level rises once every pod of a shard has run for this long. Keep it above Helm's --timeout,
+  # so that an upgrade that fails can still be rolled back.
+  featureLevelDelay: 20m
   # A zone for each shard, in order, or "" for none. Its pods then run only on nodes of that zone.
   zones: []
   # Leave a pod Pending rather than put two replicas of a shard on one node.

@@ -61,6 +61,8 @@ def test_every_rendering_is_the_same_and_holds_no_secret():
     [
         ("broker.flush=Async", "needs broker.replicas: 1"),
         ("broker.replicas=2", "replicas"),
+        ("broker.featureLevel=-1", "featureLevel"),
+        ("broker.featureLevelDelay=soon", "featureLevelDelay"),
         ("broker.replica=3", "replica"),
         ("broker.shards=2,external.addresses={mq.example:9876}", "one address for each"),
         ("fullnameOverride=1st", "begin with a letter"),
@@ -70,6 +72,10 @@ def test_unsafe_or_misspelt_values_are_refused(setting, reason):
     with pytest.raises(Failed) as refusal:
         render(f"--set={setting}")
     assert reason in str(refusal.value).split("\n", 1)[1]
+
+
+def test_values_from_before_feature_levels_get_the_default_delay_and_no_hold():
+    assert render("--set=broker.featureLevel=null,broker.featureLevelDelay=null") == render()
 
 
 def test_each_shard_keeps_its_majority_apart_and_in_its_zone():

@@ -67,6 +67,11 @@ spec:
           {{- include "orderlymq.container" (list $ $broker) | nindent 10 }}
             - {name: ORDINAL, valueFrom: {fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}}}
             - {name: REPLICAS, valueFrom: {configMapKeyRef: {name: {{ $name }}-founding, key: replicas}}}
+            {{- /* An older image ignores a variable, but fails on a flag. --reuse-values may bring neither key. */}}
+            - {name: ORDERLY_FEATURE_LEVEL_DELAY, value: {{ $broker.featureLevelDelay | default "20m" | quote }}}
+            {{- with $broker.featureLevel }}
+            - {name: ORDERLY_FEATURE_LEVEL, value: {{ int . | quote }}}
+            {{- end }}
           args:
             - broker
             - --managed

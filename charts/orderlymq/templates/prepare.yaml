@@ -1,6 +1,6 @@
 {{- /*
-Runs before every install, upgrade and rollback. It has the brokers agree to a new size before any pod goes,
-generates the Secrets that are missing, and brings the CRDs up to date. Its rights last only while it runs.
+Runs before every install, upgrade and rollback. It has the brokers agree to the version and the size before any pod
+goes, generates the Secrets that are missing, and brings the CRDs up to date. Its rights last only while it runs.
 */}}
 {{- define "orderlymq.hook" -}}
 annotations:
