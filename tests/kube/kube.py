@@ -18,6 +18,8 @@ CLUSTER = ROOT / "tests" / "kube" / "cluster"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "orderlymq"
 TOOLS = Path(os.environ.get("KUBE_CLUSTER_DIR") or CACHE / "kube") / "tools" / "bin"
 BINARY = Path(os.environ.get("ORDERLY_BIN") or ROOT / "target" / "debug" / "orderly").resolve()
+OLDEST = ROOT / "tests" / "oldest"
+"""Builds the oldest version that can be upgraded, and prints the folder that has its binary and chart."""
 INSIDE = [str(CLUSTER), "exec"]
 """Runs a command on the cluster's network, with its kubeconfig."""
 TOPIC, GROUP = "topic.orderlymq.io", "consumergroup.orderlymq.io"
@@ -40,9 +42,9 @@ def kubectl(*arguments, stdin: str | None = None) -> str:
     return run(*INSIDE, "kubectl", *arguments, stdin=stdin)
 
 
-def load_image(name: str):
+def load_image(name: str, binary: Path = BINARY):
     with tempfile.TemporaryDirectory() as scratch:
-        run("strip", "-o", f"{scratch}/orderly", BINARY)
+        run("strip", "-o", f"{scratch}/orderly", binary)
         run(CLUSTER, "image", name, f"{scratch}/orderly")
 
 
@@ -170,10 +172,10 @@ class Release(Namespace):
     def helm(self, *arguments) -> str:
         return run(*INSIDE, "helm", "--namespace", self.namespace, *arguments)
 
-    def deploy(self, **changes) -> str:
+    def deploy(self, chart: Path = CHART, **changes) -> str:
         values = self.values | changes
         flags = [f"--set-json={key.replace('__', '.')}={json.dumps(value)}" for key, value in values.items()]
-        notes = self.helm("upgrade", "--install", self.name, CHART, "--wait", WAIT, *flags)
+        notes = self.helm("upgrade", "--install", self.name, chart, "--wait", WAIT, *flags)
         self.values = values
         return notes
 

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use super::{Shard, soon};
+use super::{Shard, Version, soon};
 
 #[derive(Debug)]
 pub struct Ran {
@@ -27,13 +27,19 @@ impl Shard {
 }
 
 pub async fn run(line: &str, server: &str, input: &[u8]) -> Ran {
-    let mut command = Command::new(super::binary());
-    command.args(line.split(' ')).env("ORDERLY_SERVER", server).kill_on_drop(true);
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    let mut stdin = child.stdin.take().unwrap();
-    // A command may stop reading before the end.
-    let feeding = async move { stdin.write_all(input).await.ok() };
-    let output = tokio::join!(soon(line, child.wait_with_output()), feeding).0.unwrap();
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    Ran { code: output.status.code(), stdout, stderr }
+    Version::Current.run(line, server, input).await
+}
+
+impl Version {
+    pub async fn run(self, line: &str, server: &str, input: &[u8]) -> Ran {
+        let mut command = Command::new(self.binary());
+        command.args(line.split(' ')).env("ORDERLY_SERVER", server).kill_on_drop(true);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut stdin = child.stdin.take().unwrap();
+        // A command may stop reading before the end.
+        let feeding = async move { stdin.write_all(input).await.ok() };
+        let output = tokio::join!(soon(line, child.wait_with_output()), feeding).0.unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        Ran { code: output.status.code(), stdout, stderr }
+    }
 }

@@ -1,6 +1,7 @@
 //! What every test uses: shards of real processes, a network that can be cut, and consumers that can be frozen.
 
 mod command;
+mod folder;
 mod member;
 mod network;
 mod shard;
@@ -8,6 +9,7 @@ mod shard;
 use std::{fmt::Display, time::Duration};
 
 pub use command::run;
+pub use folder::assert_refuses_folder;
 pub use member::{Member, Puppet};
 pub use network::{Network, Node};
 use orderlymq::{
@@ -27,6 +29,26 @@ pub const A_WHILE: Duration = Duration::from_millis(400);
 /// The binary under test: the one just built, unless `ORDERLY_BIN` names another.
 pub fn binary() -> std::ffi::OsString {
     std::env::var_os("ORDERLY_BIN").unwrap_or(env!("CARGO_BIN_EXE_orderly").into())
+}
+
+/// Which `orderly` to run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Version {
+    #[default]
+    Current,
+    /// The one of feature level 1, which `tests/oldest` builds.
+    Oldest,
+}
+
+impl Version {
+    pub fn binary(self) -> std::ffi::OsString {
+        match self {
+            Self::Current => binary(),
+            Self::Oldest => {
+                std::env::var_os("ORDERLY_OLDEST_BIN").expect("`tests/run upgrade` builds the oldest version")
+            }
+        }
+    }
 }
 
 /// Awaits `future`, and fails the test if that takes too long.

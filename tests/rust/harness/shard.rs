@@ -11,7 +11,7 @@ use std::{
 use futures_util::TryStreamExt;
 use orderlymq::{
     client::{Admin, Client, Producer},
-    model::{GroupConfig, Offset, QueueNumber, ShardNumber, TopicConfig, limits},
+    model::{FeatureLevel, GroupConfig, Offset, QueueNumber, ShardNumber, TopicConfig, limits},
     wire::{
         Cluster, Link,
         admin::{Assign, Assignment, DeadLetter, Describe, Query},
@@ -22,7 +22,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::net::TcpListener;
 
-use super::{GROUP, Network, Node, PATIENCE, TOPIC, eventually, until};
+use super::{GROUP, Network, Node, PATIENCE, TOPIC, Version, eventually, until};
 
 const REMOTING_PORT: u16 = 19_876;
 const PEER_PORT: u16 = 19_877;
@@ -35,6 +35,7 @@ pub struct Setup {
     pub replicas: usize,
     pub number: ShardNumber,
     pub arguments: Vec<&'static str>,
+    pub version: Version,
     /// A fault for a debug build to commit on purpose.
     pub sabotage: Option<&'static str>,
 }
@@ -131,7 +132,7 @@ impl Shard {
         if self.processes[replica].is_some() {
             return;
         }
-        let Setup { replicas, number, arguments, sabotage } = &self.setup;
+        let Setup { replicas, number, arguments, version, sabotage } = &self.setup;
         let (ip, [x, y]) = (self.ip(replica), self.subnet);
         let mut flags =
             format!("--listen {ip} --remoting-port {REMOTING_PORT} --shard {number} --name replica-{replica}");
@@ -141,10 +142,29 @@ impl Shard {
             flags += &format!(" --peer-port {PEER_PORT} --peer-dial-port {PROXY_PORT}");
         }
         let log = File::options().create(true).append(true).open(self.log(replica)).unwrap();
-        let mut command = Command::new(super::binary());
+        let mut command = Command::new(version.binary());
         command.arg("broker").arg("--data").arg(self.data(replica)).args(flags.split(' ')).args(arguments);
         command.envs(sabotage.map(|fault| ("ORDERLY_SABOTAGE", fault))).stdout(log.try_clone().unwrap()).stderr(log);
         self.processes[replica] = Some(command.spawn().unwrap());
+    }
+
+    /// Stops a replica if it runs, and starts it as `version` with `arguments`. Later starts of any replica are alike.
+    pub async fn replace(&mut self, replica: usize, version: Version, arguments: &[&'static str]) {
+        if self.processes[replica].is_some() {
+            self.stop(replica).await;
+        }
+        (self.setup.version, self.setup.arguments) = (version, arguments.into());
+        self.start(replica);
+    }
+
+    /// Replaces these replicas one at a time, as a StatefulSet does.
+    pub async fn roll(&mut self, replicas: &[usize], version: Version, arguments: &[&'static str]) {
+        for &replica in replicas {
+            self.stop(replica).await;
+            self.missed(replica).await;
+            self.replace(replica, version, arguments).await;
+            self.healthy().await;
+        }
     }
 
     /// Sends SIGKILL to a replica, if it runs.
@@ -282,6 +302,22 @@ impl Shard {
     pub async fn missed(&self, replica: usize) {
         let in_sync = |report: &ReplicaReport| usize::from(report.ordinal) == replica && report.in_sync;
         until("a replica to be missed", async || !self.report().await.replicas.iter().any(in_sync)).await;
+    }
+
+    pub async fn level_reaches(&self, level: FeatureLevel) {
+        until(&format!("feature level {level}"), async || self.report().await.feature_level == level).await;
+    }
+
+    /// Gives the leader several chances to raise the feature level, which must stay at `level`.
+    pub async fn level_stays(&self, level: FeatureLevel) {
+        tokio::time::sleep(2 * super::A_WHILE).await;
+        assert_eq!(self.report().await.feature_level, level);
+    }
+
+    /// Waits until the log of `replica` has `text`.
+    pub async fn logs(&self, replica: usize, text: &str) {
+        let has_it = async || fs::read_to_string(self.log(replica)).unwrap().contains(text);
+        until(&format!("replica {replica} to log {text:?}"), has_it).await;
     }
 
     pub async fn group(&self) -> GroupReport {
