@@ -159,13 +159,13 @@ spec:
                 - message: initialBackoff cannot be longer than maxBackoff
                   rule: '!self.initialBackoff.matches(''^([0-9]{1,6}(ms|s|m|h))+$'') || !self.maxBackoff.matches(''^([0-9]{1,6}(ms|s|m|h))+$'') || duration(self.initialBackoff) <= duration(self.maxBackoff)'
               startFrom:
-                description: 'Where the group begins in a topic that is new to it: Earliest, Latest or an RFC 3339 time. Left out, a stock Remoting client''s own setting counts, and other members begin at the earliest.'
-                maxLength: 40
+                description: 'Where the group begins in a topic that is new to it: Earliest, Latest or a time such as 2026-01-31T09:00:00+08:00, which is UTC if it has no offset. Left out, a stock Remoting client''s own setting counts, and other members begin at the earliest.'
+                maxLength: 80
                 nullable: true
                 type: string
                 x-kubernetes-validations:
-                - message: must be Earliest, Latest or a time such as 2026-01-31T09:00:00Z
-                  rule: self in ['Earliest', 'Latest'] || (self.matches('^[0-9]{4}-[0-9-]{5}T') && timestamp(self) >= timestamp('1970-01-01T00:00:00Z'))
+                - message: must be Earliest, Latest or a time such as 2026-01-31T09:00:00Z or 2026-01-31T17:00:00+08:00
+                  rule: self in ['Earliest', 'Latest'] || (self.matches('^[0-9]{4}-[0-9]{2}-[0-9]{2}[Tt ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9]([.,][0-9]{1,9})?)?( UTC| GMT|([Zz]|[+-]([01][0-9]|2[0-3])(:?[0-5][0-9])?)(\\[[A-Za-z0-9_/:+-]+\\])?| [+-]([01][0-9]|2[0-3])(:?[0-5][0-9])?( ([A-Za-z]+|[+-][0-9]{2,4})( m=[+-][0-9.]+)?)?)?$') && timestamp(self.substring(0, 10) + 'T00:00:00Z') >= timestamp('1970-01-01T00:00:00Z'))
               topics:
                 description: The topics that the group consumes, by the names that clients use. They need not exist yet.
                 items:

@@ -19,7 +19,7 @@ use serde::{
 };
 use serde_yaml::Value;
 
-use super::{ConsumerGroup, Kind, Topic};
+use super::{ConsumerGroup, Kind, Topic, syntax, text};
 use crate::model::{
     limits::MIB,
     names::{is_plain, quoted},
@@ -67,7 +67,7 @@ impl Manifests {
         // Each document is read twice: for its kind, and then as that kind, so that errors keep their line.
         let documents = serde_yaml::Deserializer::from_str(text).zip(serde_yaml::Deserializer::from_str(text));
         for (number, (first, again)) in (1..).zip(documents) {
-            let outline = Value::deserialize(first)?;
+            let outline = Value::deserialize(first).map_err(|error| syntax::explain(&error, text))?;
             self.add(&outline, again).with_context(|| format!("document {number}"))?;
         }
         Ok(())
@@ -129,7 +129,7 @@ fn text_of(path: &Path) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     source.take(FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() <= FILE_BYTES, "larger than {} MiB; split it into several files", FILE_BYTES / MIB);
-    String::from_utf8(bytes).context("not UTF-8 text; save it as UTF-8")
+    text::decode(&bytes)
 }
 
 /// A kind's CEL rules, compiled, for checking resources as the API server would.

@@ -4,8 +4,11 @@
 
 mod group;
 pub mod manifest;
+mod moment;
 mod rules;
 mod status;
+pub mod syntax;
+pub mod text;
 mod topic;
 mod units;
 
@@ -21,6 +24,7 @@ use kube::{
     api::ObjectMeta,
     core::object::{HasSpec, HasStatus},
 };
+pub use moment::{TimeError, parse_time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 pub use status::*;

@@ -110,7 +110,11 @@ fn a_mistake_is_named_with_its_place() {
         (document("ConsumerGroup", "topics: [a]\n  ordering: key"), &["spec.ordering", "`Key`", "line 12"]),
         (document("Topik", "queues: 8"), &["document 2", "\"Topik\""]),
         (good.replace("{name: orders}", "{}"), &["metadata.name"]),
-        (good.replace("spec:", "spec: ["), &["line"]),
+        (good.replace("spec:", "spec: ["), &["line", "close each ["]),
+        (good.replace("  queues", "\tqueues"), &["line 11", "indent with spaces"]),
+        (good.replace("kind: ", "kind:\u{a0}"), &["line 8", "no-break"]),
+        (format!("```yaml\n{good}"), &["line 7", "Markdown"]),
+        (format!("{good}{good}"), &["duplicate", "put ---"]),
     ] {
         let error = parse(&format!("{good}---\n{bad}")).unwrap_err();
         assert!(expected.iter().all(|part| error.contains(part)), "{error}");
@@ -149,6 +153,38 @@ fn values_out_of_range_are_refused() {
         assert!(rules.check(&group(spec), None).is_err(), "{spec}");
     }
     rules.check(&group("{topics: [a], leaseDuration: 10m, startFrom: '2026-01-31T09:00:00+08:00'}"), None).unwrap();
+}
+
+#[test]
+fn a_start_time_means_its_instant_and_passes_the_api_servers_rule() {
+    let rules = Rules::compile();
+    for text in moment::tests::NUMERIC {
+        let group = group(&format!("topics: [a]\n  startFrom: {text}"));
+        assert_eq!(group.config().start_from, Some(Start::Time(moment::tests::INSTANT)), "{text}");
+        rules.check(&group, None).expect(text);
+    }
+    let error = parse(&document("ConsumerGroup", "topics: [a]\n  startFrom: 2027-01-04 10:00:00 CST")).unwrap_err();
+    assert!(["spec.startFrom", "no offset", "+08:00", "line 6"].iter().all(|part| error.contains(part)), "{error}");
+}
+
+#[test]
+fn the_api_servers_rule_admits_no_start_time_that_the_operator_cannot_read() {
+    use kube::core::cel::{Validator, compile_schema};
+
+    let schema = compile_schema(schemars::schema_for!(StartFrom).as_value());
+    let (validator, mut admitted) = (Validator::new(), 0);
+    for text in moment::tests::NUMERIC {
+        for at in 0..text.len() {
+            for slip in ["", "3", "9", " ", ":", "+", "Z", "["] {
+                let text = format!("{}{slip}{}", &text[..at], &text[at + 1..]);
+                if parse_time(&text).is_err() {
+                    assert!(validator.validate_compiled(&schema, &text.as_str().into(), None).is_err(), "{text}");
+                }
+            }
+        }
+        admitted += usize::from(validator.validate_compiled(&schema, &text.into(), None).is_ok());
+    }
+    assert_eq!(admitted, moment::tests::NUMERIC.len());
 }
 
 #[test]

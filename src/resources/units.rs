@@ -2,11 +2,15 @@
 
 use std::{borrow::Cow, fmt};
 
-use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use super::rules::rule;
+use super::{
+    moment::{TIME_RULE, parse_time},
+    rules::rule,
+};
 use crate::model::{Millis, Start, names::quoted};
 
 /// A time for status, cut to the whole seconds that the API server gives back.
@@ -15,7 +19,7 @@ pub fn time(at: Millis) -> Time {
 }
 
 macro_rules! spelled {
-    ($name:ident($value:ty), $parse:expr, $rule:expr, $expected:literal) => {
+    ($name:ident($value:ty), $parse:expr, $max_length:literal, $rule:expr, $expected:literal) => {
         #[derive(Debug, Clone, PartialEq, Eq)]
         pub struct $name {
             text: String,
@@ -48,7 +52,7 @@ macro_rules! spelled {
 
             fn json_schema(_: &mut SchemaGenerator) -> Schema {
                 let rules = [rule($rule, concat!("must be ", $expected))];
-                json_schema!({ "type": "string", "maxLength": 40, "x-kubernetes-validations": rules })
+                json_schema!({ "type": "string", "maxLength": $max_length, "x-kubernetes-validations": rules })
             }
         }
     };
@@ -56,21 +60,30 @@ macro_rules! spelled {
 
 spelled!(
     Duration(Millis),
-    parse_duration,
+    |text| parse_duration(text).ok_or(None),
+    40,
     "self.matches('^([0-9]{1,6}(ms|s|m|h|d))+$')",
     "a duration in whole ms, s, m, h or d, such as 90s or 1h30m"
 );
-spelled!(Size(u64), parse_size, "self.matches('^[1-9][0-9]{0,6}(k|Ki|[MGT]i?)$')", "a size such as 500Mi or 20Gi");
+spelled!(
+    Size(u64),
+    |text| parse_size(text).ok_or(None),
+    40,
+    "self.matches('^[1-9][0-9]{0,6}(k|Ki|[MGT]i?)$')",
+    "a size such as 500Mi or 20Gi"
+);
 spelled!(
     StartFrom(Start),
     parse_start,
-    "self in ['Earliest', 'Latest'] || (self.matches('^[0-9]{4}-[0-9-]{5}T') && timestamp(self) >= timestamp('1970-01-01T00:00:00Z'))",
-    "Earliest, Latest or a time such as 2026-01-31T09:00:00Z"
+    80,
+    format!("self in ['Earliest', 'Latest'] || ({TIME_RULE})"),
+    "Earliest, Latest or a time such as 2026-01-31T09:00:00Z or 2026-01-31T17:00:00+08:00"
 );
 
 /// Fails inside the deserializer, which then adds the field and the line.
 struct Spelling<T> {
-    parse: fn(&str) -> Option<T>,
+    /// Fails with the cause, if there is more to say than what was expected.
+    parse: fn(&str) -> Result<T, Option<String>>,
     expected: &'static str,
 }
 
@@ -82,8 +95,10 @@ impl<T> de::Visitor<'_> for Spelling<T> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        let value =
-            (self.parse)(text).ok_or_else(|| E::custom(format!("{} is not {}", quoted(text), self.expected)))?;
+        let value = (self.parse)(text).map_err(|cause| {
+            let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+            E::custom(format!("{} is not {}{cause}", quoted(text), self.expected))
+        })?;
         Ok((text.into(), value))
     }
 }
@@ -107,11 +122,11 @@ fn parse_size(text: &str) -> Option<u64> {
     SIZE_UNITS.iter().find_map(|(unit, bytes)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(*bytes))
 }
 
-fn parse_start(text: &str) -> Option<Start> {
+fn parse_start(text: &str) -> Result<Start, Option<String>> {
     match text {
-        "Earliest" => Some(Start::Earliest),
-        "Latest" => Some(Start::Latest),
-        _ => text.parse::<Timestamp>().ok()?.as_millisecond().try_into().ok().map(Start::Time),
+        "Earliest" => Ok(Start::Earliest),
+        "Latest" => Ok(Start::Latest),
+        _ => parse_time(text).map(Start::Time).map_err(|cause| Some(cause.to_string())),
     }
 }
 
