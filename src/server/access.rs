@@ -1,8 +1,9 @@
 //! Users: who is asking, and whether they may.
 
+mod users_file;
+
 use std::{collections::HashMap, path::Path, sync::Arc};
 
-use anyhow::ensure;
 use serde::Deserialize;
 
 use super::reloading::Reloading;
@@ -19,12 +20,6 @@ use crate::{
 pub const SIGNING_REMEDY: &str = "give the client an access key and its secret key";
 /// Fields that some stock clients add after signing.
 const UNSIGNED: [&[&str]; 3] = [&[], &["__ZONE_NAME", "__ZONE_MODE", "_UNIQUE_KEY_QUERY"], &["SecurityToken"]];
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct UsersFile {
-    users: Vec<User>,
-}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -59,26 +54,6 @@ impl Patterns {
 }
 
 type Users = HashMap<String, Arc<User>>;
-
-fn parse(files: &[Vec<u8>]) -> anyhow::Result<Users> {
-    let text = files[0].strip_prefix("\u{feff}".as_bytes()).unwrap_or(&files[0]);
-    // Only the place is given, since the parser's own words may quote a secret.
-    let file: UsersFile = serde_yaml::from_slice(text).map_err(|error| {
-        let line = error.location().map_or(1, |place| place.line());
-        let form = "users: [{accessKey, secretKey, admin, send: [], consume: [{groups: [], topics: []}]}]";
-        anyhow::anyhow!("line {line} does not fit the form {form}")
-    })?;
-    let mut users = Users::new();
-    for user in file.users {
-        let key = quoted(&user.access_key);
-        ensure!(
-            !user.access_key.is_empty() && !user.secret_key.is_empty(),
-            "user {key} needs an accessKey and a secretKey"
-        );
-        ensure!(users.insert(user.access_key.clone(), user.into()).is_none(), "user {key} is listed twice");
-    }
-    Ok(users)
-}
 
 /// The user who has `access_key`, if the caller's proof fits that user.
 fn prove<'a>(
@@ -129,7 +104,7 @@ pub struct Rights(Option<Arc<User>>);
 
 impl Access {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        Ok(Self(file.map(|file| Reloading::load(vec![file.into()], parse)).transpose()?.map(Arc::new)))
+        Ok(Self(file.map(|file| Reloading::load(vec![file.into()], users_file::parse)).transpose()?.map(Arc::new)))
     }
 
     pub fn refresh(&self) {
