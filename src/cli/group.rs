@@ -2,7 +2,7 @@
 
 use std::io::{Write, stdout};
 
-use super::{Target, connect, printable, record::parse_time, say};
+use super::{Target, connect, printable, say, time::parse_time_or_age};
 use crate::{
     model::{Millis, Offset, QueueNumber, Start},
     wire::admin::{self, Moved},
@@ -26,8 +26,8 @@ pub struct Reset {
     /// To the end, passing over all that is not yet handled
     #[arg(long, group = "to")]
     to_latest: bool,
-    /// To the first message stored at or after this UTC time, or this long ago
-    #[arg(long, group = "to", value_name = "TIME", value_parser = parse_time)]
+    /// To the first message stored at or after this time (UTC unless it has an offset), or this long ago
+    #[arg(long, group = "to", value_name = "TIME", value_parser = parse_time_or_age)]
     to_time: Option<Millis>,
     /// To this offset of one queue
     #[arg(long, group = "to", value_name = "OFFSET", requires = "queue")]

@@ -12,6 +12,7 @@ mod dlq;
 mod exit;
 mod get;
 mod group;
+mod lines;
 mod logging;
 mod operator;
 mod query;
@@ -22,6 +23,7 @@ mod serve;
 mod store;
 mod table;
 mod target;
+mod time;
 mod top;
 
 use std::{process::ExitCode, time::Duration};

@@ -11,7 +11,8 @@ use serde_json::json;
 
 use super::{
     Target, connect, printable,
-    record::{Format, Record, parse_time},
+    record::{Format, Record},
+    time::parse_time_or_age,
 };
 use crate::{
     model::{Millis, Offset, QueueNumber},
@@ -32,11 +33,11 @@ pub struct Args {
     /// With this word in RocketMQ's KEYS property
     #[arg(long, value_name = "WORD")]
     search_key: Option<String>,
-    /// Stored at or after this UTC time, or at most this long ago
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    /// Stored at or after this time (UTC unless it has an offset), or at most this long ago
+    #[arg(long, value_name = "TIME", value_parser = parse_time_or_age)]
     since: Option<Millis>,
-    /// Stored before this UTC time, or longer ago than this
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    /// Stored before this time (UTC unless it has an offset), or longer ago than this
+    #[arg(long, value_name = "TIME", value_parser = parse_time_or_age)]
     until: Option<Millis>,
     /// In this queue alone
     #[arg(long, short)]

@@ -1,4 +1,4 @@
-//! Messages and times as the command line reads and prints them.
+//! Messages as the command line reads and prints them.
 
 use std::{
     collections::BTreeMap,
@@ -6,14 +6,14 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use crate::{
     client::Message,
-    model::{Millis, Offset, QueueNumber, Stored, properties},
+    model::{Offset, QueueNumber, Stored, properties},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -23,9 +23,9 @@ pub enum Format {
     Json,
 }
 
-/// One message as a line of JSON. What one command prints, `orderly send --json` takes.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+/// One message as a line of JSON. [`Outgoing`] reads it back.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Record {
     pub topic: String,
     pub queue: QueueNumber,
@@ -70,20 +70,62 @@ impl Record {
         Self { topic: topic.into(), queue, offset, ..Self::new(&body, stored.message.properties.iter(), stored_at) }
     }
 
-    pub fn read(line: &[u8]) -> anyhow::Result<Self> {
-        serde_json::from_slice(line).map_err(|error| {
-            // The parser sees one line at a time, so its own count of lines would mislead.
-            let cause = error.to_string().replace(" at line 1 column ", " at column ");
-            anyhow!(r#"{cause}; give one JSON object a line, such as {{"key": "order-1", "body": "pay"}}"#)
-        })
-    }
-
     pub fn write(&self, out: impl Write) -> io::Result<()> {
         write_json_line(out, self)
     }
+}
 
-    /// The message to send. Where it was stored before is left out.
+/// A line for `orderly send --json`: a new message, or a [`Record`] to send a copy of.
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct Outgoing {
+    body: Option<String>,
+    body_base64: Option<String>,
+    key: Option<String>,
+    tag: Option<String>,
+    properties: BTreeMap<String, String>,
+    // The other fields describe the original of a copy.
+    topic: Option<IgnoredAny>,
+    queue: Option<IgnoredAny>,
+    offset: Option<IgnoredAny>,
+    id: Option<IgnoredAny>,
+    stored_at: Option<IgnoredAny>,
+    state: Option<IgnoredAny>,
+}
+
+impl Outgoing {
+    pub fn read(line: &[u8]) -> anyhow::Result<Self> {
+        const REMEDY: &str = r#"give one JSON object a line, such as {"key": "order-1", "body": "pay"}"#;
+        // The parser would also take an array, as the fields in their order.
+        ensure!(line.trim_ascii_start().starts_with(b"{"), "it does not begin with {{; {REMEDY}");
+        serde_json::from_slice(line).map_err(|error| {
+            if error.is_syntax() && line.contains(&b'\r') {
+                return anyhow!("it holds a CR without an LF; end each line with LF or CRLF");
+            }
+            // The parser sees one line at a time, so its own count of lines would mislead.
+            let cause = error.to_string().replace(" at line 1 column ", " at column ");
+            anyhow!("{cause}; {REMEDY}")
+        })
+    }
+
+    /// Whether a command printed this line for a stored message.
+    pub fn is_copy(&self) -> bool {
+        self.stored_at.is_some() && self.offset.is_some()
+    }
+
+    /// A copy goes where its key leads, since the original's queue may be another key's in this topic. In a new
+    /// message, the fields that describe an original are requests that cannot be met, and are refused.
     pub fn into_message(self) -> anyhow::Result<Message> {
+        for (name, value, remedy) in [
+            ("id", self.id, "each message gets a new id, so put yours in properties"),
+            ("queue", self.queue, "the key chooses the queue, or --queue does for all lines"),
+            ("topic", self.topic, "the command's argument names the topic"),
+            ("offset", self.offset, "the broker assigns it"),
+            ("storedAt", self.stored_at, "the broker assigns it"),
+            ("state", self.state, "put data of your own in properties"),
+        ] {
+            ensure!(value.is_none() || self.is_copy(), "remove the field {name}, which cannot be set: {remedy}");
+        }
         let body = match (self.body, self.body_base64) {
             (Some(text), None) => text.into_bytes(),
             (None, Some(encoded)) => BASE64_STANDARD.decode(encoded).context("bodyBase64 is not Base64")?,
@@ -111,14 +153,6 @@ pub fn write_json_line(mut out: impl Write, value: &impl Serialize) -> io::Resul
 
     value.serialize(&mut serde_json::Serializer::with_formatter(&mut out, Harmless))?;
     out.write_all(b"\n")
-}
-
-/// Reads a UTC time, or how long ago it was.
-pub fn parse_time(text: &str) -> Result<Millis, String> {
-    let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
-    let time = humantime::parse_rfc3339_weak(text).ok().or_else(ago);
-    let time = time.ok_or("give a UTC time such as 2026-03-01T12:00:00Z, or an age such as 90m")?;
-    Ok(time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as Millis))
 }
 
 #[cfg(test)]

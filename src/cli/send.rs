@@ -7,25 +7,28 @@ use std::{
 
 use anyhow::{Context, ensure};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
+    io::{AsyncReadExt, BufReader},
     sync::mpsc,
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Target, connect, record::Record, say};
+use super::{
+    Target, connect,
+    lines::{Lines, check_single},
+    record::Outgoing,
+    say,
+};
 use crate::{
     client::{Message, Pending, Producer, Selector},
     model::{QueueNumber, limits},
 };
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-/// Room for the largest body with JSON's escapes.
-const LINE_BYTES: usize = 8 * limits::BODY_BYTES;
+const EMPTY_BODY: &str = "the body is empty, and a message needs at least one byte";
 
 #[derive(clap::Args)]
 pub struct Args {
     topic: String,
-    /// The body. Without it, each line of standard input that is not empty is a message
+    /// The body. Without it, each line of standard input that is not blank is a message
     #[arg(group = "source")]
     body: Option<String>,
     /// Send this file as one message, byte for byte
@@ -38,6 +41,9 @@ pub struct Args {
     /// Read lines as JSON objects with body or bodyBase64, and any of key, tag and properties
     #[arg(long, group = "source", conflicts_with_all = ["key", "tag"])]
     json: bool,
+    /// Keep every byte of a line but its LF. Without this, lines must be UTF-8, or UTF-16 with a byte order mark
+    #[arg(long, conflicts_with_all = ["body", "file", "json"])]
+    raw: bool,
     /// The key that orders the messages
     #[arg(long, short)]
     key: Option<String>,
@@ -54,6 +60,15 @@ pub struct Args {
     target: Target,
 }
 
+/// How far the input has been read.
+#[derive(Default)]
+struct Progress {
+    last_sent_line: u64,
+    blank_lines: u64,
+    /// Lines that `consume`, `query` or `dlq list` printed.
+    copies: u64,
+}
+
 fn parse_property(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
 }
@@ -68,6 +83,7 @@ impl Args {
             (_, Some(path)) => read_body(path).await.with_context(|| format!("cannot send {}", path.display()))?,
             _ => return self.send_lines(&producer).await,
         };
+        ensure!(!body.is_empty(), "{EMPTY_BODY}; give it some content");
         let sent = producer.send(self.dress(Message::new(body))).await?;
         say(format_args!("stored {} in queue {} at offset {}", sent.id, sent.queue, sent.offset));
         Ok(())
@@ -83,8 +99,8 @@ impl Args {
     async fn send_lines(&self, producer: &Producer) -> anyhow::Result<()> {
         let (submitted, mut pending) = mpsc::unbounded_channel::<(u64, Pending)>();
         let failed = CancellationToken::new();
-        let mut last_line = 0;
-        let feeding = failed.run_until_cancelled(self.feed(producer, submitted, &mut last_line));
+        let mut progress = Progress::default();
+        let feeding = failed.run_until_cancelled(self.feed(producer, submitted, &mut progress));
         let (mut stored, mut first_error, mut missing) = (0u64, None, Vec::<RangeInclusive<u64>>::new());
         let confirming = async {
             while let Some((line, outcome)) = pending.recv().await {
@@ -99,13 +115,20 @@ impl Args {
             }
         };
         let (fed, ()) = tokio::join!(feeding, confirming);
+        let Progress { last_sent_line, blank_lines, copies } = progress;
         if let Some(error) = first_error {
             let lines: Vec<_> = missing.iter().map(|lines| format!("{}-{}", lines.start(), lines.end())).collect();
-            let account = format!("lines {} failed, and none after line {last_line} was sent", lines.join(", "));
+            let account = format!("lines {} failed, and none after line {last_sent_line} was sent", lines.join(", "));
             return Err(anyhow::Error::new(error).context(account));
         }
-        fed.transpose().with_context(|| format!("stopped after storing {stored} messages"))?;
-        say(format_args!("stored {stored} {}", if stored == 1 { "message" } else { "messages" }));
+        fed.transpose().with_context(|| format!("stopped after storing {}", count(stored, "message")))?;
+        say(format_args!("stored {}", count(stored, "message")));
+        if blank_lines > 0 {
+            eprintln!("left out {}", count(blank_lines, "blank line"));
+        }
+        if copies > 0 {
+            eprintln!("copied {} without the original id, queue, offset and time", count(copies, "message"));
+        }
         Ok(())
     }
 
@@ -113,41 +136,44 @@ impl Args {
         &self,
         producer: &Producer,
         submitted: mpsc::UnboundedSender<(u64, Pending)>,
-        last_line: &mut u64,
+        progress: &mut Progress,
     ) -> anyhow::Result<()> {
-        let mut input = BufReader::with_capacity(256 * limits::KIB, tokio::io::stdin());
-        let mut line = Vec::new();
+        let input = BufReader::with_capacity(256 * limits::KIB, tokio::io::stdin());
+        let mut lines = if self.raw { Lines::raw(input) } else { Lines::text(input) };
         for number in 1.. {
-            line.clear();
-            if (&mut input).take(LINE_BYTES as u64).read_until(b'\n', &mut line).await? == 0 {
-                break;
-            }
-            ensure!(line.len() < LINE_BYTES, "line {number} is longer than {LINE_BYTES} bytes; send less in a message");
-            let text = line.strip_prefix(BYTE_ORDER_MARK).filter(|_| number == 1).unwrap_or(&line);
-            let text = text.strip_suffix(b"\n").unwrap_or(text);
-            let text = text.strip_suffix(b"\r").unwrap_or(text);
-            // Spaces alone can be a body, but not a record.
-            let is_record = self.json || self.key_separator.is_some();
-            if text.is_empty() || (is_record && text.trim_ascii().is_empty()) {
+            let place = || format!("line {number}");
+            let Some(line) = lines.next().await.with_context(place)? else { break };
+            if line.is_empty() {
+                progress.blank_lines += 1;
                 continue;
             }
-            let submit = async { anyhow::Ok(producer.submit(self.dress(self.parse(text)?)).await?) };
-            submitted.send((number, submit.await.with_context(|| format!("line {number}"))?))?;
-            *last_line = number;
+            let message = self.parse(line, progress).with_context(place)?;
+            ensure!(!message.body().is_empty(), "line {number}: {EMPTY_BODY}; give the line a body, or remove it");
+            submitted.send((number, producer.submit(self.dress(message)).await.with_context(place)?))?;
+            progress.last_sent_line = number;
         }
         Ok(())
     }
 
-    fn parse(&self, line: &[u8]) -> anyhow::Result<Message> {
+    fn parse(&self, line: Vec<u8>, progress: &mut Progress) -> anyhow::Result<Message> {
         if self.json {
-            return Record::read(line)?.into_message();
+            let outgoing = Outgoing::read(&line)?;
+            progress.copies += u64::from(outgoing.is_copy());
+            return outgoing.into_message();
         }
-        let Some(separator) = &self.key_separator else { return Ok(Message::new(line.to_vec())) };
-        let at = memchr::memmem::find(line, separator.as_bytes());
+        if !self.raw {
+            check_single(&line)?;
+        }
+        let Some(separator) = &self.key_separator else { return Ok(Message::new(line)) };
+        let at = memchr::memmem::find(&line, separator.as_bytes());
         let at = at.with_context(|| format!("there is no {separator:?} to end the key"))?;
         let key = str::from_utf8(&line[..at]).context("the key is not UTF-8")?;
         Ok(Message::new(line[at + separator.len()..].to_vec()).with_key(key))
     }
+}
+
+fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 async fn read_body(path: &Path) -> anyhow::Result<Vec<u8>> {

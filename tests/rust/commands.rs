@@ -105,7 +105,7 @@ async fn a_command_does_all_its_work_though_nobody_reads_its_output() {
 async fn what_query_prints_send_takes_back() {
     let shard = Shard::lone(4, group()).await;
     shard.admin().declare_topic(TopicConfig::new("copy", 1)).await.unwrap();
-    shard.orderly_fed("send orders --key k --tag pay --property shop=eu", b"\xff\x00binary\n").await;
+    shard.orderly_fed("send orders --raw --key k --tag pay --property shop=eu", b"\xff\x00binary\n").await;
     shard.orderly("send orders other --key j").await;
     let found = shard.orderly("query orders --key k --since 1h --output json").await;
     shard.orderly_fed("send copy --json", found.as_bytes()).await;
@@ -145,6 +145,27 @@ async fn a_group_is_reset_to_either_end_a_time_or_an_offset() {
         shard.orderly(&format!("group reset billing --to-{to}")).await;
         assert_eq!(shard.progress().await, offset);
     }
+}
+
+#[tokio::test]
+async fn a_time_with_an_offset_means_that_instant_in_every_flag() {
+    let shard = Shard::lone(1, group()).await;
+    send_all(&shard.producer().await, ["k1", "k2"]).await;
+    // Read as UTC, each of these would fall on the other side of the messages.
+    let [before, after] = [(-1, 8), (1, -8)].map(|(hours, zone)| {
+        let time = jiff::Timestamp::now() + jiff::SignedDuration::from_hours(hours);
+        format!("{:.3}", time.display_with_offset(jiff::tz::offset(zone)))
+    });
+    for (time, earlier) in [(after, 2), (before, 0)] {
+        shard.orderly(&format!("group reset billing --to-time {time}")).await;
+        assert_eq!(shard.progress().await, earlier);
+        for (flag, expected) in [("until", earlier), ("since", 2 - earlier)] {
+            let found = shard.orderly(&format!("query orders --{flag} {time} --output json")).await;
+            assert_eq!(found.lines().count() as u64, expected, "--{flag} {time}");
+        }
+    }
+    let ran = shard.orderly_fed("group reset billing --to-time 2027-01-04T10:00[Asia/Shanghai]", b"").await;
+    assert!(ran.code == Some(2) && ran.stderr.contains("no offset") && ran.stderr.contains("+08:00"), "{ran:?}");
 }
 
 #[tokio::test]

@@ -15,3 +15,4 @@ mod replicas;
 mod resources;
 mod retries;
 mod security;
+mod send_input;

@@ -7,7 +7,7 @@ mod shard;
 
 use std::{fmt::Display, time::Duration};
 
-pub use command::run;
+pub use command::{Ran, run};
 pub use member::{Member, Puppet};
 pub use network::{Network, Node};
 use orderlymq::{
