@@ -16,4 +16,5 @@ mod replicas;
 mod resources;
 mod retries;
 mod security;
+mod send_input;
 mod upgrades;

@@ -8,7 +8,7 @@ mod shard;
 
 use std::{fmt::Display, time::Duration};
 
-pub use command::run;
+pub use command::{Ran, run};
 pub use folder::assert_refuses_folder;
 pub use member::{Member, Puppet};
 pub use network::{Network, Node};
