@@ -166,6 +166,7 @@ impl Change {
         matches!(
             self,
             Self::Replicas(_)
+                | Self::Level(_)
                 | Self::Shards(_)
                 | Self::Topic { .. }
                 | Self::TopicDeleted(_)
@@ -186,6 +187,7 @@ impl Change {
             | Self::Shards(_)
             | Self::Topic { .. }
             | Self::TopicDeleted(_)
+            | Self::Level(_)
             | Self::Trimmed { .. }
             | Self::Numbered { .. }
             | Self::ProducersForgotten { .. }
