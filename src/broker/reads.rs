@@ -1,7 +1,7 @@
 //! Requests that read messages. A poll says which. They are read in a second step, outside the rules' lock and once
 //! the client has room for them.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use super::{Attempt, Interest, Reign, batch::unreadable, threads::at_low_priority};
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
         limits::{self, MIB},
         properties,
     },
-    shard::{Handed, Handout, Pull, Pulled, Turn},
+    shard::{Handed, Handout, Pull, Pulled, StockCaller, Turn},
     store::Store,
     wire::{
         admin::{Found, Page, Query},
@@ -84,18 +84,19 @@ impl Reign {
     /// Waits up to `wait` for messages that the pull wants, for as long as it is `allowed`.
     pub async fn pull(
         &self,
-        pull: &Pull,
-        address: SocketAddr,
+        pull: &mut Pull,
+        caller: StockCaller,
         wait: Duration,
-        allowed: impl Fn() -> Result<(), Refusal>,
+        allowed: impl Fn(&Pull) -> Result<(), Refusal>,
     ) -> Result<Pulled, Refusal> {
-        let attempt = |turn: &mut Turn<'_>| match allowed().and_then(|()| turn.stock_pull(pull, address)) {
+        let attempt = |turn: &mut Turn<'_>| match allowed(pull).and_then(|()| turn.stock_pull(pull, caller)) {
             Ok(pulled)
                 if pulled.messages.is_empty()
                     && !pulled.moved
                     && pulled.next < pull.offset.saturating_add(PASSED_OVER) =>
             {
-                let interests = vec![Interest::Queue(pulled.queue), Interest::Terms(pulled.group)];
+                pull.tenure = pulled.tenure;
+                let interests = pulled.group.map(Interest::Terms).into_iter().chain([Interest::Queue(pulled.queue)]).collect();
                 Attempt::Found(Ok(pulled), interests)
             }
             pulled => Attempt::Done(pulled),
@@ -156,8 +157,7 @@ impl Reign {
         let (store, end) = (self.broker.store.clone(), offsets.end);
         let (wanted, messages, next) =
             at_low_priority(move || search(&store, &query, queue, offsets, start)).await.map_err(unreadable)?;
-        let standings = self.ask(|turn| turn.standings(queue, &wanted)).await?;
-        let items = messages.into_iter().zip(standings).map(|(stored, groups)| Found { stored, groups }).collect();
+        let items = self.ask(|turn| turn.standings(queue, &wanted, messages)).await?;
         Ok(Page { items, next: (next < end).then_some(next) })
     }
 }

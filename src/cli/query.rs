@@ -93,10 +93,12 @@ impl Args {
 
 fn write(out: &mut impl Write, format: Format, topic: &str, queue: QueueNumber, found: Found) -> io::Result<()> {
     let record = Record::of_stored(topic, queue, found.stored.offset, &found.stored);
+    let standings = found.groups.iter().map(|(group, standing)| (group, format!("{standing:?}")));
+    let groups: BTreeMap<_, _> = standings.chain(found.passed.iter().map(|(group, why)| (group, format!("{why:?}")))).collect();
     if format == Format::Json {
-        return Record { state: json!({"groups": BTreeMap::from_iter(found.groups)}), ..record }.write(out);
+        return Record { state: json!({"groups": groups}), ..record }.write(out);
     }
-    let groups: Vec<_> = found.groups.iter().map(|(group, standing)| format!("{group}={standing:?}")).collect();
+    let groups: Vec<_> = groups.iter().map(|(group, standing)| format!("{group}={standing}")).collect();
     let Record { offset, stored_at, id, key, tag, body, .. } = record;
     let groups = Some(groups.join(",")).filter(|groups| !groups.is_empty());
     let [id, key, tag, groups] =

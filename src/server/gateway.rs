@@ -1,4 +1,4 @@
-//! How the gRPC and HTTP front ends reach the shards: as clients, and within the process for this shard.
+//! How the front ends reach the shards: as clients, and within the process for this shard.
 
 use std::{
     collections::HashMap,
@@ -28,16 +28,14 @@ const THIS_SHARD: &str = "this shard";
 #[derive(Clone)]
 pub struct Gateway {
     context: Arc<Context>,
-    /// By access key.
-    clusters: Arc<Mutex<HashMap<String, Opened>>>,
 }
 
-/// A cluster, and the credentials that it was opened with.
-type Opened = (Option<Credentials>, Cluster);
+/// By access key: a cluster, and the credentials that it was opened with.
+pub(super) type Clusters = Mutex<HashMap<String, (Option<Credentials>, Cluster)>>;
 
 impl Gateway {
     pub(super) fn new(context: Arc<Context>) -> Self {
-        Self { context, clusters: Arc::default() }
+        Self { context }
     }
 
     /// Whether callers must prove who they are.
@@ -57,8 +55,8 @@ impl Gateway {
         Ok(Visit { cluster: self.cluster(user.as_ref()), replica: Arc::downgrade(&self.context.broker), answer })
     }
 
-    fn cluster(&self, user: Option<&Credentials>) -> Cluster {
-        let (mut clusters, name) = (self.clusters.lock(), user.map_or("", |user| &user.access_key));
+    pub(super) fn cluster(&self, user: Option<&Credentials>) -> Cluster {
+        let (mut clusters, name) = (self.context.clusters.lock(), user.map_or("", |user| &user.access_key));
         if let Some((_, cluster)) = clusters.get(name).filter(|(opened_with, _)| opened_with.as_ref() == user) {
             return cluster.clone();
         }

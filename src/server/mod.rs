@@ -128,6 +128,7 @@ struct Context {
     access: Access,
     tls: Tls,
     load: remoting::Load,
+    clusters: gateway::Clusters,
     /// Tells connections to answer what they have taken, and close.
     draining: CancellationToken,
     /// Ends whatever is left.
@@ -198,6 +199,7 @@ impl Server {
             access,
             tls,
             load: remoting::Load::default(),
+            clusters: gateway::Clusters::default(),
             draining: CancellationToken::new(),
             stopped: stop_unless_started.disarm(),
             connections: TaskTracker::new(),

@@ -3,7 +3,7 @@
 use super::{
     Change, Result, State, Turn,
     group::{Group, GroupId, Role},
-    lane::{Hold, Lane, LaneId},
+    lane::{Hold, LaneId},
 };
 use crate::{
     model::{
@@ -96,6 +96,12 @@ impl State {
             .map_or_else(|_| implicit_group(name, Ordering::Key), |id| self.groups[&id].config.clone()))
     }
 
+    /// Whether each member that the broker tracks in a group has progress of its own.
+    pub(super) fn has_own_groups(&self, group: &str) -> bool {
+        let group = self.group_id(group).map(|id| &self.groups[&id]);
+        group.is_ok_and(|group| group.config.declared && group.model == MessageModel::Broadcasting)
+    }
+
     /// This shard's queues of a topic, if it exists.
     pub(super) fn queues_of(&self, topic: &str) -> impl Iterator<Item = QueueId> + use<> {
         self.topic_ids.get(topic).map(|id| self.topics[id].queue_ids(*id)).into_iter().flatten()
@@ -137,12 +143,6 @@ impl Turn<'_> {
     pub fn set_replicas(&mut self, replicas: u8) {
         if self.state.replicas != replicas {
             self.emit(Change::Replicas(replicas));
-        }
-    }
-
-    pub fn raise_level(&mut self, level: crate::model::FeatureLevel) {
-        if level > self.state.level() {
-            self.emit(Change::Level(level));
         }
     }
 
@@ -207,19 +207,16 @@ impl Turn<'_> {
         QueueId { topic, number: self.state.shard }
     }
 
-    /// A topic to read. The retry or dead-letter topic of a group is made if need be.
-    fn readable_topic(&mut self, name: &str) -> Result<TopicId> {
-        self.state.topic_id(name).or_else(|_| {
-            self.state.route(name)?;
-            Refusal::past_limit("topics", self.state.topics.len() + 1, limits::TOPICS + 2 * limits::GROUPS)?;
-            Ok(self.system_queue(name).topic)
-        })
-    }
-
     pub fn delete_topic(&mut self, DeleteTopic { name, owner }: DeleteTopic) -> Result<()> {
         names::check_topic(&name)?;
         if let Ok(id) = self.state.topic_id(&name) {
             check_owner("topic", &name, &self.state.topics[&id].config.owner, [&owner; 2])?;
+            let held = |(&group, found): (&GroupId, &Group)| {
+                found.lanes.keys().filter(|queue| queue.topic == id).map(|&queue| LaneId { group, queue }).collect::<Vec<_>>()
+            };
+            for lane in self.state.groups.iter().flat_map(held).collect::<Vec<_>>() {
+                self.note_lapse(lane);
+            }
             self.emit(Change::TopicDeleted(id));
         }
         Ok(())
@@ -230,6 +227,7 @@ impl Turn<'_> {
         let Ok(id) = self.state.group_id(&config.name) else { return self.create_group(config, None).map(drop) };
         let old = &self.state.groups[&id].config;
         check_owner("group", &old.name, &old.owner, [&config.owner, &replacing])?;
+        self.own_up_to_no_order(id);
         for id in self.state.family(id) {
             let group = &self.state.groups[&id];
             let new =
@@ -248,10 +246,14 @@ impl Turn<'_> {
         let new_terms = (old.lease, old.handler_timeout, old.declared)
             != (config.lease, config.handler_timeout, config.declared)
             || old.topics.iter().any(|topic| !config.topics.contains(topic));
+        let new_topics = old.declared && old.topics != config.topics;
         let change = Change::Group { id, config, parent: *parent, at: *created_at };
         // These come first, so that a request that is cut short between two entries does the rest when it is repeated.
         for lane in self.state.lanes_of(id).into_iter().filter(|_| new_retry) {
             self.make_ready(lane, |hold| *hold == Hold::Exhausted);
+        }
+        if new_topics {
+            self.distrust_retry_readers(id);
         }
         self.emit(change);
         if new_terms {
@@ -280,28 +282,49 @@ impl Turn<'_> {
             .or_else(|_| names::check_group(name).and_then(|()| self.create_group(first_use(), None)))
     }
 
-    /// Lets a group read `topic`. From then on an undeclared group holds the topic's messages back.
+    /// Says why a group, which need not exist, cannot read `topics`.
+    pub(super) fn check_topics<'t>(&self, name: &str, topics: impl IntoIterator<Item = &'t str>) -> Result<()> {
+        let config = self.state.group_id(name).ok().map(|id| &self.state.groups[&id].config);
+        let listed = config.map_or(&[][..], |config| &config.topics);
+        let (mut read, mut stored) = (listed.len(), self.state.topics.len());
+        for topic in topics {
+            if self.state.topic_id(topic).is_err() {
+                self.state.route(topic)?;
+                stored += 1;
+                Refusal::past_limit("topics", stored, limits::TOPICS + 2 * limits::GROUPS)?;
+            }
+            if listed.iter().any(|listed| listed == topic) || names::retry_group(topic) == Some(name) {
+                continue;
+            }
+            if config.is_some_and(|config| config.declared) || names::retry_group(topic).is_some() {
+                let why = format!("group {name} does not read topic {topic}; add it to the ConsumerGroup's spec.topics");
+                return Err(Conflict.because(why));
+            }
+            read += 1;
+            Refusal::past_limit("topics in a group", read, limits::TOPICS_PER_GROUP)?;
+        }
+        Ok(())
+    }
+
+    /// Lets a group read `topic`. From then on an undeclared group holds the topic's messages back. The retry or
+    /// dead-letter topic of a group is made if need be.
     pub(super) fn admit_topic(&mut self, id: GroupId, topic: &str) -> Result<TopicId> {
-        let topic_id = self.readable_topic(topic)?;
+        self.check_topics(&self.state.groups[&self.state.head_of(id)].config.name, [topic])?;
+        let topic_id = self.state.topic_id(topic).unwrap_or_else(|_| self.system_queue(topic).topic);
         let config = &self.state.groups[&id].config;
-        if config.topics.iter().any(|listed| listed == topic) || names::retry_group(topic) == Some(&config.name) {
-            return Ok(topic_id);
+        if !config.topics.iter().any(|listed| listed == topic) && names::retry_group(topic).is_none() {
+            let mut config = config.clone();
+            config.topics.push(topic.into());
+            self.reconfigure(id, config);
         }
-        if config.declared || names::retry_group(topic).is_some() {
-            let name = &self.state.groups[&self.state.head_of(id)].config.name;
-            let why = format!("group {name} does not read topic {topic}; add it to the ConsumerGroup's spec.topics");
-            return Err(self.turn_away(id, Conflict.because(why)));
-        }
-        let mut config = config.clone();
-        config.topics.push(topic.into());
-        Refusal::past_limit("topics in a group", config.topics.len(), limits::TOPICS_PER_GROUP)?;
-        self.reconfigure(id, config);
         Ok(topic_id)
     }
 
     pub fn delete_group(&mut self, DeleteGroup { name, owner }: DeleteGroup) -> Result<()> {
         let Ok(id) = self.state.group_id(&name) else { return Ok(()) };
         check_owner("group", &name, &self.state.groups[&id].config.owner, [&owner; 2])?;
+        self.state.lanes_of(id).into_iter().for_each(|lane| self.note_lapse(lane));
+        self.live.refusals.forget_group(&name);
         for group in self.state.family(id).into_iter().rev() {
             self.emit(Change::GroupDeleted(group));
         }
@@ -329,55 +352,7 @@ impl Turn<'_> {
         }
         Ok(())
     }
-
-    /// Why the declared ordering or message model cannot take effect yet.
-    pub(super) fn switch_obstacle(&self, id: GroupId) -> Option<&'static str> {
-        let group = &self.state.groups[&id];
-        let has_members = |id: &GroupId| !self.state.groups[id].members.is_empty();
-        if group.model != group.config.message_model && self.state.family(id).iter().any(has_members) {
-            return Some("messageModel changes once the group has no members; stop its consumers");
-        }
-        // Queue and Key share their open keys, and the lease keeps them apart. None has no keys.
-        if (group.ordering == Ordering::None) == (group.config.ordering == Ordering::None) {
-            return None;
-        }
-        let counts = |&(&queue, lane): &(&QueueId, &Lane)| {
-            let in_use = lane.lease.is_some() || !lane.by_hold.out.is_empty();
-            !self.is_retry_queue(queue) && (in_use || self.is_read(LaneId { group: id, queue }))
-        };
-        let mut lanes = group.lanes.iter().filter(counts).map(|(_, lane)| lane);
-        if lanes.clone().any(|lane| lane.by_hold.parked + lane.by_hold.exhausted > 0) {
-            return Some(
-                "ordering changes once no key is parked or blocked; redrive or discard them with `orderly dlq`",
-            );
-        }
-        let busy = lanes.any(|lane| {
-            !lane.open.is_empty() || lane.lease.is_some_and(|lease| group.members[&lease.member].stock().is_none())
-        });
-        busy.then_some(DRAINING)
-    }
-
-    pub(super) fn switch_mode(&mut self, id: GroupId) {
-        let group = &self.state.groups[&id];
-        if group.is_switching() && self.switch_obstacle(id).is_none() {
-            let (ordering, model) = (group.config.ordering, group.config.message_model);
-            let keys_change = (group.ordering == Ordering::None) != (ordering == Ordering::None);
-            for lane in self.state.lanes_of(id) {
-                if keys_change && !self.is_read(lane) && !self.state.lane(lane).open.is_empty() {
-                    self.emit(Change::Reset(lane, self.state.lane(lane).lowest_unsettled()));
-                }
-            }
-            self.emit(Change::Mode { group: id, ordering, model });
-        }
-    }
-
-    pub(super) fn is_retry_queue(&self, queue: QueueId) -> bool {
-        names::retry_group(&self.state.topics[&queue.topic].config.name).is_some()
-    }
 }
-
-/// While this is the obstacle, no new message is begun.
-pub(super) const DRAINING: &str = "ordering changes once the messages that were begun are settled";
 
 /// The settings of one member's own progress in a broadcasting group.
 pub(super) fn own_config(shared: &GroupConfig, name: String) -> GroupConfig {

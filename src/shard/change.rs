@@ -166,7 +166,6 @@ impl Change {
         matches!(
             self,
             Self::Replicas(_)
-                | Self::Level(_)
                 | Self::Shards(_)
                 | Self::Topic { .. }
                 | Self::TopicDeleted(_)
@@ -187,7 +186,6 @@ impl Change {
             | Self::Shards(_)
             | Self::Topic { .. }
             | Self::TopicDeleted(_)
-            | Self::Level(_)
             | Self::Trimmed { .. }
             | Self::Numbered { .. }
             | Self::ProducersForgotten { .. }

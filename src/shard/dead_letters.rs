@@ -5,21 +5,19 @@ use std::ops::Range;
 use super::{
     Change, Result, State, Turn,
     group::GroupId,
+    history::{Fate, Mark},
     lane::{Failure, Hold, LaneId, OpenKey},
     members::owner_of,
     progress::unit_of,
 };
 use crate::{
     model::{
-        KeyId, Message, Offset, OnExhausted, Ordering, QueueId,
+        KeyId, Message, MessageModel, Offset, Ordering, QueueId,
         RefusalKind::{Busy, Conflict},
-        Stored, TopicId, key_id, limits, names,
+        Stored, TagFilter, TopicId, key_id, limits, names,
         properties::{self, ORIGIN_OFFSET, ORIGIN_QUEUE, ORIGIN_TOPIC},
     },
-    wire::{
-        admin::{DeadLetter, ListDeadLetters, Page, Resolution, ResolveDeadLetters, Resolved, Skip},
-        report::StuckBecause,
-    },
+    wire::admin::{DeadLetter, ListDeadLetters, Page, Resolution, ResolveDeadLetters, Resolved},
 };
 
 /// On a dead letter from a broadcasting group: whose it is.
@@ -133,12 +131,9 @@ impl Turn<'_> {
         Some((lane, offset, entry.traits.key))
     }
 
-    fn is_parked_at(&self, lane: LaneId, key: KeyId, offset: Offset) -> bool {
-        self.state
-            .lane(lane)
-            .open
-            .get(&key)
-            .is_some_and(|open| open.hold == Hold::Parked && open.failure_at(offset).is_some())
+    pub(super) fn letter_at(&self, head: GroupId, offset: Offset) -> Result<DeadLetter> {
+        let queue = self.state.letter_queue(head).expect("the group has a dead letter");
+        Ok(self.describe_letter(head, self.log.read(queue, offset)?.1))
     }
 
     fn describe_letter(&self, head: GroupId, copy: Stored) -> DeadLetter {
@@ -151,7 +146,7 @@ impl Turn<'_> {
             error: found.get(properties::ERROR).unwrap_or_default().into(),
             parked: self
                 .original(head, &copy.message)
-                .is_some_and(|(lane, offset, key)| self.is_parked_at(lane, key, offset)),
+                .is_some_and(|(lane, offset, key)| self.state.lane(lane).is_parked_at(key, offset)),
             copy,
         }
     }
@@ -182,19 +177,24 @@ impl Turn<'_> {
         if copies.iter().filter_map(|copy| self.original(head, &copy.message)).any(is_draining) {
             return Err(Busy.because("the group was reset, and its running handlers have not ended yet"));
         }
-        if redrive && copies.iter().any(|copy| self.original(head, &copy.message).is_none()) {
-            self.check_room_for_copies()?;
-        }
+        copies.iter().filter(|_| redrive).try_for_each(|copy| self.check_redrive(head, &copy.message))?;
+        let mut changed = Vec::new();
         for copy in &copies {
             match self.original(head, &copy.message) {
-                Some((lane, offset, key)) => self.resolve_in_place(lane, key, offset, redrive),
-                None if redrive && copy.message.properties.get(MEMBER).is_none() => {
+                Some((lane, offset, key)) => {
+                    if self.resolve_in_place(lane, key, offset, redrive) && !changed.contains(&lane) {
+                        changed.push(lane);
+                    }
+                }
+                None if redrive => {
                     let queue = self.system_queue(&names::retry_topic(&request.group));
                     self.store(queue, &Message { failures: 0, ..copy.message.clone() }, 0);
                 }
                 None => {}
             }
+            self.mark_resolved(head, &copy.message, redrive);
         }
+        changed.into_iter().for_each(|lane| self.fetch_freed_keys(lane));
         if count > 0 {
             self.emit(Change::Resolved { group: head, key, below: next, count });
         }
@@ -204,40 +204,75 @@ impl Turn<'_> {
         Ok(Resolved { count, rest: (next < offsets.end).then_some(next..offsets.end) })
     }
 
-    fn resolve_in_place(&mut self, id: LaneId, key: KeyId, offset: Offset, redrive: bool) {
+    /// Refuses the redrive of a message that no consumer would get.
+    fn check_redrive(&self, head: GroupId, copy: &Message) -> Result<()> {
+        let (group, original) = (&self.state.groups[&head], self.original(head, copy));
+        let topic = copy.properties.get(ORIGIN_TOPIC);
+        let why = match original {
+            _ if topic.is_some_and(|topic| !group.config.topics.iter().any(|listed| listed == topic)) => "the group no longer reads that topic",
+            Some((lane, ..)) if !self.is_read(lane) => "the group's messageModel has changed since",
+            Some((lane, ..)) if !self.state.filter_of(lane).wants(copy.tag()) => "the group's filter no longer takes its tag",
+            Some(_) => return Ok(()),
+            None if copy.properties.get(MEMBER).is_some() => "the member that it was for, or its topic, is gone",
+            None if group.model == MessageModel::Broadcasting => "the group's messageModel has changed since",
+            None => return self.check_room_for_copies(),
+        };
+        let [topic, key] = [topic, copy.key()].map(|text| names::quoted(text.unwrap_or_default()));
+        Err(Conflict.because(format!(
+            "a dead letter of key {key} from topic {topic} would not be delivered, since {why}; undo that change, discard \
+             the letter, or redrive other keys with --key"
+        )))
+    }
+
+    /// Notes a discard, and lets a redrive overrule what was noted before.
+    fn mark_resolved(&mut self, head: GroupId, copy: &Message, redrive: bool) {
+        let found = &copy.properties;
+        let place = || {
+            let queue = self.state.queue_id(found.get(ORIGIN_TOPIC)?, found.parsed(ORIGIN_QUEUE)?).ok()?;
+            let (id, offset) = (LaneId { group: head, queue }, found.parsed(ORIGIN_OFFSET)?);
+            let entry = self.entry(queue, offset).ok()?.filter(|_| self.is_begun(id) && found.get(MEMBER).is_none())?;
+            Some((id, unit_of(self.ordering_of(id), offset, &entry), offset))
+        };
+        let Some((id, key, offset)) = place() else { return };
+        let lane = self.state.lane(id);
+        let fate = match lane.history.fate(key, offset) {
+            _ if !redrive && lane.is_unsettled(key, offset) => return,
+            _ if !redrive => Fate::Discarded,
+            None => return,
+            Some(Fate::Offered(filter)) if filter.wants(copy.tag()) => return,
+            Some(_) => Fate::Offered(TagFilter::default()),
+        };
+        self.emit(Change::Marked(id, Mark { offsets: offset..offset + 1, key: None, fate }));
+    }
+
+    /// Returns whether it has freed a key.
+    fn resolve_in_place(&mut self, id: LaneId, key: KeyId, offset: Offset, redrive: bool) -> bool {
         let lane = self.state.lane(id);
         // The holder of a lease has been given later messages, and must not acknowledge these along with them.
         let freed = if lane.lease.is_some() { Hold::Redriven } else { Hold::Ready };
-        let open = lane.open.get(&key).cloned();
-        let changed = match open {
-            Some(open) if self.is_parked_at(id, key, offset) => {
-                if !redrive {
+        let changed = match lane.open.get(&key).cloned() {
+            Some(open) if lane.is_parked_at(key, offset) => {
+                if redrive {
+                    self.emit(Change::Again(id, key, offset, true));
+                } else {
                     self.settle_one(id, key, offset);
                 }
                 // Even with nothing pending the key must wait: the holder's run has passed over its later messages.
                 let rest =
                     self.state.lane(id).open.get(&key).cloned().unwrap_or(OpenKey::ready(open.from.max(offset + 1), 0));
-                Some(OpenKey { hold: freed, failure: None, ..rest })
+                OpenKey { hold: freed, failure: None, ..rest }
             }
-            _ if !redrive => return,
-            // A stock consumer has given it up, and its commit is still to come.
-            _ if lane.is_unsettled(key, offset) => None,
+            // After a reset it is on its way already.
+            _ if !redrive || lane.is_unsettled(key, offset) => return false,
             open => {
                 let open = open.unwrap_or(OpenKey::ready(lane.cursor, 0));
                 let hold = if matches!(open.hold, Hold::Out(_) | Hold::Parked) { open.hold } else { freed };
                 self.emit(Change::Again(id, key, offset, true));
-                Some(OpenKey { hold, pending: open.pending + 1, ..open })
+                OpenKey { hold, pending: open.pending + 1, ..open }
             }
         };
-        if changed.is_some() {
-            self.emit(Change::Key(id, key, changed));
-        }
-        let (group, lane) = (&self.state.groups[&id.group], self.state.lane(id));
-        if lane.lease.is_none() && lane.by_hold.out.is_empty() && !lane.is_rewound() && !group.stock_ids.is_empty() {
-            // A stock consumer may be about to commit, or to lock the queue again, with an offset past the message.
-            self.emit(Change::Rewound(id, true));
-        }
-        self.restart_stock_holder(id);
+        self.emit(Change::Key(id, key, Some(changed)));
+        true
     }
 
     /// Gives blocked messages fresh attempts.
@@ -255,63 +290,5 @@ impl Turn<'_> {
             }
         }
         Ok(count)
-    }
-
-    pub fn skip(&mut self, request: &Skip) -> Result<DeadLetter> {
-        let (head, queue) = (self.state.group_id(&request.group)?, self.state.queue_id(&request.topic, request.queue)?);
-        let mut found = None;
-        for lane in
-            self.state.family(head).into_iter().map(|group| LaneId { group, queue }).filter(|lane| self.is_begun(*lane))
-        {
-            let mut stuck = self.stuck_in(lane)?.into_iter();
-            let here = stuck.find(|stuck| stuck.offset == request.offset && stuck.why != StuckBecause::Parked);
-            found = found.or(here.map(|stuck| (lane, stuck.why)));
-        }
-        let (Some((id, why)), Some(entry)) = (found, self.entry(queue, request.offset)?) else {
-            return Err(Conflict.because(format!(
-                "offset {} of queue {} is not holding group {} up; see what is with `orderly describe consumergroup`",
-                request.offset, request.queue, request.group
-            )));
-        };
-        let (offset, ordering) = (request.offset, self.ordering_of(id));
-        let (key, lease) = (unit_of(ordering, offset, &entry), self.state.lane(id).lease);
-        // Under a lease, only the first message of the queue is ever stalled.
-        let rewound = self.state.lane(id).is_rewound() && why == StuckBecause::Stalled;
-        if lease.is_some() && why == StuckBecause::Stalled && !rewound {
-            self.open_head(id, offset, key)?;
-        }
-        let open = self.state.lane(id).open.get(&key).cloned().unwrap_or(OpenKey::ready(offset, 0));
-        let holder = lease.map(|lease| (lease.member, lease.token)).or(open.out().map(|out| (out.member, out.token)));
-        if let Some((member, token)) = holder {
-            self.revoke(id.group, member, (token, offset));
-        }
-        let skipped =
-            Failure { offset, attempts: 0, crashes: 0, error: "skipped by hand".into(), since: self.now.wall };
-        let failure = open.failure_at(offset).cloned().unwrap_or(skipped);
-        let letter = self.dead_letter(id, &failure)?;
-        // The cap on parked keys does not apply here, or a skip at the cap would let the key's later messages pass.
-        let parks = self.state.groups[&id.group].config.retry.on_exhausted == OnExhausted::ParkKey
-            && ordering != Ordering::None
-            && key != 0;
-        if rewound {
-            // The reset has settled where the group goes on, and was only waiting for this handler.
-            if lease.is_none() {
-                self.take_back(id, key);
-            }
-        } else if parks {
-            self.emit(Change::Key(
-                id,
-                key,
-                Some(OpenKey { hold: Hold::Parked, failure: Some(failure.into()), ..open }),
-            ));
-        } else {
-            self.settle_one(id, key, offset);
-        }
-        if let Some(lease) = lease.filter(|_| !self.restart_stock_holder(id)) {
-            self.state.group_mut(id.group).live_member(lease.member).recalled.push(lease.token);
-            self.emit(Change::Released(id, false));
-        }
-        let queue = self.state.letter_queue(head).expect("a dead letter was just stored");
-        Ok(self.describe_letter(head, self.log.read(queue, letter)?.1))
     }
 }

@@ -17,6 +17,12 @@ const TARGET: &str = "ORDERLY_TARGET";
 /// The most messages that one tick moves from one level.
 const RELEASE_BATCH: Offset = 512;
 
+/// The queue that a waiting copy is for.
+pub(super) fn target_of(copy: &Message) -> Option<QueueId> {
+    let (topic, number) = copy.properties.get(TARGET)?.split_once('/')?;
+    Some(QueueId { topic: TopicId(topic.parse().ok()?), number: number.parse().ok()? })
+}
+
 impl Turn<'_> {
     pub(super) fn level_delay(&self, level: u64) -> Millis {
         let levels = &self.live.settings.delay_levels;
@@ -110,11 +116,7 @@ impl Turn<'_> {
 
     /// Moves a message to its target, or to a shorter level if it is not due yet.
     fn step(&mut self, message: Message) {
-        let target = message.properties.get(TARGET).and_then(|target| {
-            let (topic, number) = target.split_once('/')?;
-            Some(QueueId { topic: TopicId(topic.parse().ok()?), number: number.parse().ok()? })
-        });
-        let Some(target) = target.filter(|target| self.state.topics.contains_key(&target.topic)) else { return };
+        let Some(target) = target_of(&message).filter(|target| self.state.topics.contains_key(&target.topic)) else { return };
         match message.properties.parsed(properties::DUE) {
             Some(due) if due > self.now.wall => self.delay(target, &message, due, 0),
             _ => {

@@ -4,13 +4,13 @@ use std::net::SocketAddr;
 
 use super::{
     Change, Result, Sabotage, Turn,
-    catalog::DRAINING,
     group::{GroupId, MemberId},
-    lane::{Hold, LaneId, Lease, OpenKey, Out, Run},
+    lane::{Hold, LaneId, Lease, OpenKey, Out, Phase, Run},
+    mode::Obstacle,
     progress::Allowance,
 };
 use crate::{
-    model::{IndexEntry, Millis, Offset, Ordering, QueueId, Refusal, TagFilter, Token, TopicId, limits, names},
+    model::{IndexEntry, Millis, Offset, Ordering, QueueId, Refusal, RefusalKind::Stale, TagFilter, Token, TopicId, limits, names},
     wire::native::{Receive, Take},
 };
 
@@ -53,18 +53,24 @@ pub(super) struct Round {
     pub visit: Option<(Millis, u64)>,
     /// A change of ordering waits for what was begun, so nothing new is.
     pub draining: bool,
+    /// The topics that the request is for.
+    pub topics: Vec<TopicId>,
+    /// The group's retry topic, unless it is one of them.
+    pub retries: Option<TopicId>,
     pub handouts: Vec<Handout>,
 }
 
 impl Round {
+    fn new(member: MemberId, keys: usize) -> Self {
+        let reply = Allowance { messages: limits::BATCH_MESSAGES, bytes: limits::REPLY_BYTES as u64 / 4 };
+        let (topics, handouts) = (Vec::new(), Vec::new());
+        Self { member, reply, keys, prefetch: None, visit: None, draining: false, topics, retries: None, handouts }
+    }
+
     /// Whether another message may go out by key.
     pub fn has_room(&self) -> bool {
         self.keys > 0 && !self.reply.is_spent()
     }
-}
-
-fn reply_allowance() -> Allowance {
-    Allowance { messages: limits::BATCH_MESSAGES, bytes: limits::REPLY_BYTES as u64 / 4 }
 }
 
 impl Turn<'_> {
@@ -74,16 +80,7 @@ impl Turn<'_> {
         let keys = request.capacity.saturating_sub(found.keys_out.get(&member).copied().unwrap_or(0)) as usize;
         let messages = (request.prefetch_messages as usize).clamp(1, limits::BATCH_MESSAGES);
         let prefetch = Some(Allowance { messages, bytes: request.prefetch_bytes.max(1).into() });
-        let round = Round {
-            member,
-            reply: reply_allowance(),
-            keys,
-            prefetch,
-            visit: None,
-            draining: false,
-            handouts: Vec::new(),
-        };
-        self.serve(group, None, round)
+        self.serve(group, None, Round { prefetch, ..Round::new(member, keys) })
     }
 
     pub fn take(&mut self, request: &Take, address: SocketAddr) -> Result<Handed> {
@@ -97,7 +94,7 @@ impl Turn<'_> {
         let handouts = self.handed_before(group, member, request.request_id)?;
         self.effects.awaits_commit |= !handouts.is_empty();
         let keys = if handouts.is_empty() { keys } else { 0 };
-        let round = Round { member, reply: reply_allowance(), keys, prefetch: None, visit, draining: false, handouts };
+        let round = Round { visit, handouts, ..Round::new(member, keys) };
         self.serve(group, Some(&request.subscription.topic), round)
     }
 
@@ -138,19 +135,20 @@ impl Turn<'_> {
 
     fn serve(&mut self, id: GroupId, only: Option<&str>, mut round: Round) -> Result<Handed> {
         let group = &self.state.groups[&id];
-        round.draining = group.is_switching() && self.switch_obstacle(id) == Some(DRAINING);
+        round.draining = group.is_switching() && self.switch_obstacle(id).is_some_and(Obstacle::drains);
         let wanted = group.members[&round.member]
             .subscriptions
             .iter()
             .filter(|(topic, _)| only.is_none_or(|only| only == *topic));
+        if !wanted.clone().all(|(topic, filter)| self.state.accepts(&group.config.name, topic, filter)) {
+            return Err(Stale.because("the group's filter must be agreed anew; join again"));
+        }
         let mut topics: Vec<_> =
             wanted.filter_map(|(topic, filter)| Some((*self.state.topic_ids.get(topic)?, filter.clone()))).collect();
-        let retries = self.state.topic_ids.get(&names::retry_topic(&group.config.name));
-        topics.extend(
-            retries
-                .filter(|id| !topics.is_empty() && topics.iter().all(|(topic, _)| topic != *id))
-                .map(|id| (*id, TagFilter::default())),
-        );
+        round.topics = topics.iter().map(|(id, _)| *id).collect();
+        let retries = self.state.topic_ids.get(&names::retry_topic(&group.config.name)).copied();
+        round.retries = retries.filter(|id| !topics.is_empty() && !round.topics.contains(id));
+        topics.extend(round.retries.map(|id| (id, TagFilter::default())));
         let queues = |(id, filter)| self.state.topics[id].queue_ids(*id).map(move |queue| (queue, filter));
         let mut queues: Vec<(QueueId, &TagFilter)> =
             topics.iter().map(|(id, filter)| (id, filter)).flat_map(queues).collect();
@@ -222,9 +220,8 @@ impl Turn<'_> {
             None => self.hand_out_head(id, filter, round),
             Some(_) if ours => {
                 self.emit(Change::Granted(id, Lease { member: round.member, token: self.state.last_token + 1 }));
-                let lane = self.state.lane_mut(id);
-                lane.live.moved_at = self.now.steady;
-                lane.live.run = Some(Run { next: lane.resume_at().max(lane.live.settled_through), ..Run::default() });
+                let (next, live) = (self.resume_at(id), self.state.live_lane(id));
+                (live.moved_at, live.run) = (self.now.steady, Some(Run { next, ..Run::default() }));
                 self.extend_run(id, filter, round)
             }
             Some(_) => Ok(()),
@@ -253,8 +250,10 @@ impl Turn<'_> {
         }
         let due: Vec<_> =
             lane.by_hold.backoff.iter().take_while(|(until, _)| *until <= self.now.wall).map(|(_, key)| *key).collect();
-        if lane.is_rewound() {
-            self.emit(Change::Rewound(id, false));
+        match lane.phase {
+            Phase::Rewound { .. } => self.emit(Change::Rewound(id, false)),
+            Phase::Provisional => self.emit(Change::Provisional(id, false)),
+            Phase::Open => {}
         }
         due.into_iter().for_each(|key| self.set_hold(id, key, Hold::Ready));
         true
@@ -266,11 +265,11 @@ impl Turn<'_> {
         if !self.state.groups.get(&group).is_some_and(|group| group.lanes.contains_key(&id.queue)) {
             return;
         }
-        let lane = self.state.lane_mut(id);
-        lane.live.resting_until = self.now.steady + 1_000;
-        if lane.lease.is_some_and(|lease| lease.token == handout.token) {
-            lane.live.run = None;
+        self.state.live_lane(id).resting_until = self.now.steady + 1_000;
+        if self.state.lane(id).lease.is_some_and(|lease| lease.token == handout.token) {
+            self.state.live_lane(id).run = None;
         }
+        let lane = self.state.lane(id);
         let lost =
             |out: &Out| out.token == handout.token && handout.messages.iter().any(|(offset, _)| *offset == out.offset);
         for key in lane.keys_out().filter(|(_, out)| lost(out)).map(|(key, _)| key).collect::<Vec<_>>() {

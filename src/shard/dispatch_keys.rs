@@ -8,9 +8,10 @@ use super::{
     group::MemberId,
     lane::{Failure, Hold, LaneId, OpenKey, Out},
     progress::{Allowance, unit_of},
+    retries::Addressee,
     settle::SUSPECT_AFTER_CRASHES,
 };
-use crate::model::{IndexEntry, KeyId, Offset, Ordering, QueueId, TagFilter, limits, properties};
+use crate::model::{IndexEntry, KeyId, Offset, Ordering, TagFilter, limits};
 
 impl Turn<'_> {
     /// Gives a visitor the first message of a queue that keeps its order.
@@ -19,9 +20,9 @@ impl Turn<'_> {
             return Ok(());
         }
         let (lane, from) = (self.state.lane(id), self.resume_at(id));
-        let mut picked = self.pick(id, true, from, filter, Allowance::ONE)?;
+        let mut picked = self.pick_deliverable(id, from, filter, Allowance::ONE)?;
         while picked.messages.is_empty() && picked.next < lane.cursor {
-            picked = self.pick(id, true, picked.next, filter, Allowance::ONE)?;
+            picked = self.pick_deliverable(id, picked.next, filter, Allowance::ONE)?;
         }
         match picked.messages.pop() {
             Some((offset, entry)) => {
@@ -73,6 +74,11 @@ impl Turn<'_> {
                 break;
             }
             after = (lowest, key);
+            let past = key.checked_add(1).map_or((lowest + 1, 0), |next| (lowest, next));
+            if !self.is_for_round(id, key, round)? {
+                after = past;
+                continue;
+            }
             let Some((offset, entry)) = self.next_of(id, ordering, key, &mut budget)? else { continue };
             let open = self.state.lane(id).open[&key].clone();
             if !filter.wants_hash(entry.traits.tag) {
@@ -80,10 +86,22 @@ impl Turn<'_> {
             } else if self.may_try(id, key, open.failure_at(offset), round.member) {
                 self.hand_out(id, key, open, (offset, entry), round);
             } else {
-                after = key.checked_add(1).map_or((lowest + 1, 0), |next| (lowest, next));
+                after = past;
             }
         }
         Ok(())
+    }
+
+    /// False for an open copy in a retry queue that came from a topic which the request is not for.
+    fn is_for_round(&mut self, id: LaneId, key: KeyId, round: &Round) -> Result<bool> {
+        if round.retries != Some(id.queue.topic) {
+            return Ok(true);
+        }
+        let addressee = self.addressee(id, key - 1, |origin| self.state.topic_ids.get(origin).is_some_and(|id| round.topics.contains(id)));
+        if addressee != Addressee::This {
+            self.leave_copy(id, key - 1, addressee)?;
+        }
+        Ok(addressee == Addressee::This)
     }
 
     /// A member gets one suspect at a time, so that a message that crashes consumers drags no other down with it.
@@ -167,12 +185,16 @@ impl Turn<'_> {
             Ok((key, message, if retries { self.retried_copy(id.queue, ready)? } else { ready }))
         };
         for (key, message, open) in firsts.into_iter().map(opened).collect::<Result<Vec<_>>>()? {
-            match open.hold {
-                Hold::Ready => self.hand_out(id, key, open, message, round),
-                _ => {
-                    self.emit(Change::Key(id, key, Some(open)));
-                    self.effects.unfinished = true;
-                }
+            if !retries {
+                self.hand_out(id, key, open, message, round);
+                continue;
+            }
+            self.emit(Change::Key(id, key, Some(open.clone())));
+            self.move_cursor(id, message.0 + 1);
+            if open.hold == Hold::Ready && self.is_for_round(id, key, round)? {
+                self.hand_out(id, key, open, message, round);
+            } else {
+                self.effects.unfinished = true;
             }
         }
         for (key, count) in passed {
@@ -182,19 +204,5 @@ impl Turn<'_> {
         self.effects.unfinished |= next - from >= SCAN_BUDGET;
         self.move_cursor(id, next);
         Ok(())
-    }
-
-    /// A copy in the retry topic brings its attempts and its due time with it.
-    fn retried_copy(&self, queue: QueueId, open: OpenKey) -> Result<OpenKey> {
-        let (_, stored) = self.log.read(queue, open.from)?;
-        let (found, attempts) = (&stored.message.properties, stored.message.failures);
-        let error = found.get(properties::ERROR).unwrap_or_default().into();
-        let failure = Failure { offset: open.from, attempts, crashes: 0, error, since: stored.stored_at };
-        let due = found.parsed(properties::DUE).filter(|due| *due > self.now.wall);
-        Ok(OpenKey {
-            hold: due.map_or(Hold::Ready, Hold::Backoff),
-            failure: (attempts > 0).then(|| failure.into()),
-            ..open
-        })
     }
 }

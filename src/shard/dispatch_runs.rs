@@ -26,7 +26,7 @@ impl Turn<'_> {
         }
         let (mut next, mut idle) = (run.next, run.unsettled.is_empty());
         if next < self.state.queue(id.queue).end && !allowance.is_spent() {
-            let mut picked = self.pick(id, true, next, filter, allowance)?;
+            let mut picked = self.pick_deliverable(id, next, filter, allowance)?;
             // A message that has failed goes out alone: it is likely to fail again, and a crash then points to it.
             let alone = picked.messages.iter().position(|(offset, entry)| failed_before(*offset, entry));
             let keep = alone.map_or(picked.messages.len(), |at| at.max(usize::from(idle)));

@@ -58,6 +58,8 @@ pub(super) struct LiveGroup {
     pub members: FxHashMap<MemberId, LiveMember>,
     /// Since when all members of an undeclared group have been broadcasting.
     pub broadcasting_since: Option<Millis>,
+    /// Until when a declared group that has gone over to broadcasting starts new members at its shared progress.
+    pub shared_until: Millis,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -56,6 +56,14 @@ impl History {
         }
     }
 
+    /// The filter under which the lane's next messages are offered.
+    pub fn filter(&self) -> &TagFilter {
+        match self.marks.iter().rev().find(|mark| mark.is_endless()) {
+            Some(Mark { fate: Fate::Offered(filter), .. }) => filter,
+            _ => TagFilter::everything(),
+        }
+    }
+
     /// `None` for a message that was handled in a group without a filter.
     pub fn fate(&self, key: KeyId, offset: Offset) -> Option<&Fate> {
         let covers = |mark: &&Mark| mark.offsets.contains(&offset) && mark.key.is_none_or(|marked| marked == key);

@@ -52,6 +52,13 @@ pub(super) enum Hold {
     Redriven,
 }
 
+impl Hold {
+    /// Whether the key is kept even from a consumer that does its own retrying.
+    pub fn is_set_aside(&self) -> bool {
+        matches!(self, Self::Parked | Self::Redriven)
+    }
+}
+
 /// A grant of one message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Out {

@@ -11,11 +11,11 @@ use super::{
     lane::LaneId,
     stock::Lapse,
 };
-use crate::model::FeatureLevel;
+use crate::model::{FIRST_FEATURE_LEVEL, FeatureLevel};
 
 impl State {
     pub fn level(&self) -> FeatureLevel {
-        self.logged_level.max(1)
+        self.logged_level.max(FIRST_FEATURE_LEVEL)
     }
 
     /// Makes the safest guess at the facts that a log of level 1 does not hold.

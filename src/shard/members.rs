@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{
     Change, Result, Turn,
     catalog::{implicit_group, own_config},
+    filters::FILTER_GRACE,
     group::{GroupId, Member, MemberId, Role},
     lane::LaneId,
     settle::Failed,
@@ -17,7 +18,7 @@ use super::{
 use crate::{
     model::{
         MessageModel, Millis, Offset, Ordering, Outcome, Refusal,
-        RefusalKind::{Busy, Conflict, Stale},
+        RefusalKind::{Busy, Stale},
         TagFilter, Token, limits, names,
     },
     wire::native::{Join, Joined, Leave, Renew, Subscription, Take},
@@ -25,8 +26,6 @@ use crate::{
 
 /// Stock gRPC clients send a heartbeat every 10 s.
 const VISITOR_LEASE: Millis = 30_000;
-/// A visitor can change its filter this long after its last poll with the old one has ended.
-const FILTER_GRACE: Millis = 5_000;
 /// How long a broadcasting group keeps the progress of a member that is away, and for how many.
 const AWAY_LIMIT: Millis = 24 * 3_600_000;
 const AWAY_MEMBERS: usize = 100;
@@ -71,13 +70,27 @@ impl Turn<'_> {
         found.ok_or_else(|| Stale.because("the member's session has ended; join again"))
     }
 
-    /// Remembers a refusal for the group's status.
-    pub(super) fn turn_away(&mut self, group: GroupId, refusal: Refusal) -> Refusal {
-        self.state.group_mut(self.state.head_of(group)).live.refused = Some((refusal.text.clone(), self.now.steady));
-        refusal
+    /// The name of the group that holds a newcomer's progress, and that group if it exists.
+    fn group_to_join(&self, group: &str, member: &str) -> (String, Option<GroupId>) {
+        let name = if self.state.has_own_groups(group) { own_group_name(group, member) } else { group.into() };
+        let id = self.state.group_ids.get(&name).copied();
+        (name, id)
     }
 
-    /// Checks a newcomer's name and subscriptions, and makes the group if need be.
+    fn holder_of_name(&self, group: &str, member: &str) -> Option<&Member> {
+        let group = &self.state.groups[&self.group_to_join(group, member).1?];
+        group.member_ids.get(member).map(|id| &group.members[id])
+    }
+
+    pub(super) fn check_room_for_member(&self, group: Option<GroupId>, member: &str) -> Result<()> {
+        let Some(group) = group.map(|id| &self.state.groups[&id]) else {
+            return Refusal::past_limit("groups", self.state.groups.len() + 1, limits::GROUPS);
+        };
+        let members = group.members.len() + usize::from(!group.member_ids.contains_key(member));
+        Refusal::past_limit("members in a group", members, limits::MEMBERS_PER_GROUP)
+    }
+
+    /// Checks a newcomer's subscriptions. Only if all are in order does it make the group, and give it topics and filters.
     fn admit(
         &mut self,
         group: &str,
@@ -85,59 +98,45 @@ impl Turn<'_> {
         subscriptions: &[Subscription],
         ordering: Ordering,
     ) -> Result<(GroupId, BTreeMap<String, TagFilter>)> {
+        names::check_group(group)?;
         names::check_member(member)?;
         Refusal::past_limit("topics in a group", subscriptions.len(), limits::TOPICS_PER_GROUP)?;
-        let mut filters = BTreeMap::new();
-        for Subscription { topic, filter } in subscriptions {
-            self.state.route(topic)?;
-            filters.insert(topic.clone(), TagFilter::parse(filter)?);
-        }
+        let parse = |Subscription { topic, filter }: &Subscription| Ok((topic.clone(), TagFilter::parse(filter)?));
+        let filters = subscriptions.iter().map(parse).collect::<Result<BTreeMap<_, _>>>()?;
+        let (name, known) = self.group_to_join(group, member);
+        self.check_room_for_member(known, member)?;
+        let checked = self.check_topics(group, filters.keys().map(String::as_str));
+        let checked = checked.and_then(|()| self.check_filters(&name, member, &filters));
+        checked.map_err(|refusal| self.turn_away(group, member, refusal))?;
+
         let head = self.group_on_first_use(group, || implicit_group(group, ordering))?;
-        filters.keys().try_for_each(|topic| self.admit_topic(head, topic).map(drop))?;
-        let id = match self.progress_group(group, member) {
+        self.adopt_model(head, MessageModel::Clustering);
+        let id = match known {
+            _ if name == group => head,
             Some(id) => id,
-            None => self.create_group(
-                own_config(&self.state.groups[&head].config, own_group_name(group, member)),
-                Some(head),
-            )?,
+            None => self.create_group(own_config(&self.state.groups[&head].config, name.clone()), Some(head))?,
         };
-        filters.keys().try_for_each(|topic| self.admit_topic(id, topic).map(drop))?;
-        let others = self.state.groups[&id].members.values().filter(|other| other.name != member && other.is_present());
-        let clash = others
-            .flat_map(|other| &other.subscriptions)
-            .find(|(topic, theirs)| filters.get(*topic).is_some_and(|ours| ours != *theirs));
-        match clash.map(|(topic, theirs)| filter_clash(member, topic, &filters[topic], theirs)) {
-            Some(refusal) => Err(self.turn_away(id, refusal)),
-            None => Ok((id, filters)),
+        for (topic, filter) in &filters {
+            self.admit_topic(id, topic)?;
+            self.accept_filter(&name, topic, filter)?;
         }
+        self.withdraw_refusal(group, member);
+        Ok((id, filters))
     }
 
-    /// Adds or updates a member.
-    pub(super) fn put_member(&mut self, group: GroupId, member: Member) -> Result<MemberId> {
+    /// Adds or updates a member. The caller has checked that there is room for it.
+    pub(super) fn put_member(&mut self, group: GroupId, member: Member) -> MemberId {
         let found = &self.state.groups[&group];
-        let known = found.member_ids.get(&member.name).copied();
-        Refusal::past_limit(
-            "members in a group",
-            found.members.len() + usize::from(known.is_none()),
-            limits::MEMBERS_PER_GROUP,
-        )?;
-        let id = known.unwrap_or(MemberId(self.state.last_token + 1));
+        let id = found.member_ids.get(&member.name).copied().unwrap_or(MemberId(self.state.last_token + 1));
         if found.members.get(&id) != Some(&member) {
             self.emit(Change::Member { group, id, member });
         }
-        Ok(id)
-    }
-
-    fn holder_of_name(&self, group: GroupId, name: &str) -> Option<&Member> {
-        let group = &self.state.groups[&group];
-        group.member_ids.get(name).map(|id| &group.members[id])
+        id
     }
 
     pub fn join(&mut self, request: Join, address: SocketAddr) -> Result<Joined> {
-        let (group, subscriptions) =
-            self.admit(&request.group, &request.member, &request.subscriptions, Ordering::Queue)?;
         let holding: BTreeSet<Token> = request.holding.into_iter().collect();
-        let revoked = match self.holder_of_name(group, &request.member).map(|other| &other.role) {
+        let revoked = match self.holder_of_name(&request.group, &request.member).map(|other| &other.role) {
             Some(&Role::Resident { instance, attempt, .. })
                 if instance == request.instance && attempt > request.attempt =>
             {
@@ -149,10 +148,11 @@ impl Turn<'_> {
             Some(_) => return Err(name_taken(&request.member)),
             None => Vec::new(),
         };
+        let (group, subscriptions) = self.admit(&request.group, &request.member, &request.subscriptions, Ordering::Queue)?;
         let role = Role::Resident { instance: request.instance, attempt: request.attempt, revoked: revoked.clone() };
         let config = self.state.groups[&self.state.head_of(group)].config.clone();
         let id =
-            self.put_member(group, Member { name: request.member, role, address, subscriptions, lease: config.lease })?;
+            self.put_member(group, Member { name: request.member, role, address, subscriptions, lease: config.lease });
         let kept = self.free_grants(group, id, |token| !holding.contains(&token));
         self.live.last_session += 1;
         // Only the member knows its instance, so another cannot guess its session.
@@ -180,13 +180,14 @@ impl Turn<'_> {
     fn free_grants(&mut self, group: GroupId, member: MemberId, free: impl Fn(Token) -> bool) -> BTreeSet<Token> {
         let mut kept = BTreeSet::new();
         for id in self.state.lanes_of(group) {
-            let lane = self.state.lane_mut(id);
+            let lane = self.state.lane(id);
             let keys: Vec<_> =
                 lane.keys_out().filter(|(_, out)| out.member == member).map(|(key, out)| (key, *out)).collect();
             match lane.lease.filter(|lease| lease.member == member) {
                 Some(lease) if free(lease.token) => self.emit(Change::Released(id, true)),
                 Some(lease) => {
-                    (lane.live.run, lane.live.recalled) = (None, false);
+                    let live = self.state.live_lane(id);
+                    (live.run, live.recalled) = (None, false);
                     kept.insert(lease.token);
                 }
                 None => {}
@@ -211,36 +212,21 @@ impl Turn<'_> {
             group.members[id].role == role
                 && group.members[id].subscriptions.get(&request.subscription.topic) == Some(&filter)
                 && group.config.topics.contains(&request.subscription.topic)
+                && self.state.accepts(&group.config.name, &request.subscription.topic, &filter)
         });
         let (group, id) = match known {
             Some(known) => known,
             None => {
-                let subscription = std::slice::from_ref(&request.subscription);
-                let (group, mut subscriptions) =
-                    self.admit(&request.group, &request.member, subscription, Ordering::Key)?;
-                match self.holder_of_name(group, &request.member) {
-                    Some(Member { role: Role::Visitor { .. }, subscriptions: earlier, .. }) => {
-                        // Two clients with one name would otherwise take turns to pass over each other's messages.
-                        let (found, topic) = (&self.state.groups[&group], &request.subscription.topic);
-                        let in_use = found
-                            .live
-                            .members
-                            .get(&found.member_ids[&request.member])
-                            .and_then(|live| live.polling_until.get(topic));
-                        if let Some(theirs) =
-                            earlier.get(topic).filter(|theirs| **theirs != filter && in_use > Some(&self.now.steady))
-                        {
-                            let refusal = filter_clash(&request.member, topic, &filter, theirs);
-                            return Err(self.turn_away(group, refusal));
-                        }
-                        subscriptions = earlier.clone().into_iter().chain(subscriptions).collect();
-                    }
+                let mut subscriptions = match self.holder_of_name(&request.group, &request.member) {
+                    Some(Member { role: Role::Visitor { .. }, subscriptions, .. }) => subscriptions.clone(),
                     Some(_) => return Err(name_taken(&request.member)),
-                    None => {}
-                }
-                let member =
-                    Member { name: request.member.clone(), role, address, subscriptions, lease: VISITOR_LEASE };
-                (group, self.put_member(group, member)?)
+                    None => BTreeMap::new(),
+                };
+                let subscription = std::slice::from_ref(&request.subscription);
+                let (group, admitted) = self.admit(&request.group, &request.member, subscription, Ordering::Key)?;
+                subscriptions.extend(admitted);
+                let member = Member { name: request.member.clone(), role, address, subscriptions, lease: VISITOR_LEASE };
+                (group, self.put_member(group, member))
             }
         };
         self.prolong(group, id);
@@ -292,17 +278,12 @@ impl Turn<'_> {
     /// Ends the leases, holds and memberships whose time is up, and wakes those who wait for a retry.
     pub(super) fn expire(&mut self, id: GroupId) -> Result<()> {
         let (now, group) = (self.now, &self.state.groups[&id]);
-        let (mut overdue, mut lapsed, mut due) = (Vec::new(), Vec::new(), false);
+        let (mut overdue, mut leased, mut due) = (Vec::new(), Vec::new(), false);
         for (&queue, lane) in &group.lanes {
             let late = |key, hold| lane.by_hold.out[&key] + hold <= now.steady;
             let keys = lane.keys_out().filter(|(key, out)| out.visit.is_some_and(|(hold, _)| late(*key, hold)));
             overdue.extend(keys.map(|(key, out)| (LaneId { group: id, queue }, key, out.offset)));
-            let holder = lane.lease.map(|lease| &group.members[&lease.member]);
-            if holder
-                .is_some_and(|holder| holder.stock().is_some() && lane.live.renewed_at + holder.lease <= now.steady)
-            {
-                lapsed.push(LaneId { group: id, queue });
-            }
+            leased.extend(Some(LaneId { group: id, queue }).filter(|_| lane.holder().is_some_and(|holder| group.members[&holder].stock().is_some())));
             due |= lane.by_hold.backoff.first().is_some_and(|(until, _)| *until <= now.wall)
                 || lane.live.resting_until > now.steady.saturating_sub(200);
         }
@@ -316,14 +297,15 @@ impl Turn<'_> {
             let error = "the delivery was neither settled nor extended in time".into();
             self.conclude(lane, key, offset, Outcome::Retry { after: Some(0), error })?;
         }
-        lapsed.into_iter().for_each(|lane| self.lapse_stock_lease(lane));
+        leased.into_iter().for_each(|lane| self.watch_stock_holder(lane));
         silent.into_iter().try_for_each(|member| self.expire_member(id, member))
     }
 
     fn expire_member(&mut self, group: GroupId, member: MemberId) -> Result<()> {
         let found = &self.state.groups[&group];
         let keys_out = found.keys_out.get(&member).copied().unwrap_or(0);
-        match found.members[&member].role {
+        let Some(role) = found.members.get(&member).map(|member| &member.role) else { return Ok(()) };
+        match role {
             Role::Stock(_) => {
                 self.stock_absent(group, member);
                 return Ok(());
@@ -372,13 +354,5 @@ fn name_taken(name: &str) -> Refusal {
     Busy.because(format!(
         "another consumer is using the member name {}; give each its own, or wait for its lease to end",
         names::quoted(name)
-    ))
-}
-
-pub(super) fn filter_clash(member: &str, topic: &str, ours: &TagFilter, theirs: &TagFilter) -> Refusal {
-    let [member, ours, theirs] = [member, &ours.to_string(), &theirs.to_string()].map(names::quoted);
-    Conflict.because(format!(
-        "member {member} filters topic {topic} by {ours}, but the group's other members by {theirs}. They share their \
-         progress, so each would lose the other's messages; use one filter, or two groups"
     ))
 }

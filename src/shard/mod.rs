@@ -14,20 +14,29 @@ mod delay;
 mod dispatch;
 mod dispatch_keys;
 mod dispatch_runs;
+mod disposition;
+mod filters;
 mod group;
+mod history;
 mod lane;
+mod level;
 mod members;
+mod mode;
 mod progress;
+mod records;
+mod refusals;
 mod report;
 mod resend;
+mod reset;
 mod retention;
+mod retries;
 mod room;
 mod send;
 mod settle;
+mod skip;
+mod standing;
 mod state;
-mod stock_locks;
-mod stock_members;
-mod stock_pull;
+mod stock;
 #[cfg(test)]
 pub mod tests;
 mod traffic;
@@ -39,15 +48,15 @@ pub use change::Change;
 pub use dead_letters::pending_origin;
 pub use delay::DEFAULT_DELAY_LEVELS;
 pub use dispatch::{Handed, Handout};
-pub use group::{GroupId, Library};
+pub use group::GroupId;
 pub use resend::{RESEND_WINDOW, Resends};
 pub use room::Room;
+use rustc_hash::FxHashMap;
 pub use state::State;
-pub use stock_members::{StockConsumer, StockQueue};
-pub use stock_pull::{Pull, Pulled};
+pub use stock::{Library, Pull, Pulled, StockCaller, StockConsumer, StockQueue};
 
 use crate::{
-    model::{IndexEntry, Message, Millis, Offset, QueueId, Refusal, Stamp, Stored},
+    model::{FIRST_FEATURE_LEVEL, IndexEntry, Message, Millis, Offset, QueueId, Refusal, Stamp, Stored},
     wire::report::Version,
 };
 
@@ -133,6 +142,10 @@ struct Live {
     room: Room,
     routes_seen: traffic::KeyRoutes,
     ticked_at: Millis,
+    refusals: refusals::Refusals,
+    /// By group and topic: until when a filter that the shards have agreed on counts as in use.
+    agreed: FxHashMap<(String, String), Millis>,
+    connections: FxHashMap<SocketAddr, stock::Connection>,
 }
 
 pub struct Turn<'a> {
@@ -147,7 +160,13 @@ pub struct Turn<'a> {
 impl Leader {
     /// Takes over from `state`, which must include the whole log. Every lease counts as just renewed.
     pub fn new(mut state: State, settings: Settings, term: u64, now: Now) -> Self {
+        if state.level() == FIRST_FEATURE_LEVEL {
+            state.assume_unlogged();
+        }
         state.groups.values_mut().for_each(|group| group.renew_all(now.steady));
+        for queue in state.topics.values_mut().flat_map(|topic| &mut topic.queues) {
+            queue.live_inherited = queue.end;
+        }
         // So tokens go on rising where the log does not vouch for it, as after a restore from a backup.
         state.last_token = state.last_token.max(now.wall * 1000);
         let first = term << 40 | now.steady << 12 & ((1 << 40) - 1);
@@ -162,6 +181,9 @@ impl Leader {
                 room: Room::ENDLESS,
                 routes_seen,
                 ticked_at: now.steady,
+                refusals: refusals::Refusals::default(),
+                agreed: FxHashMap::default(),
+                connections: FxHashMap::default(),
             },
         }
     }
@@ -210,6 +232,9 @@ impl Turn<'_> {
         for group in self.state.groups.iter().filter_map(busy).collect::<Vec<_>>() {
             report_failure(self.expire(group));
             self.switch_mode(group);
+            if every(1_000) {
+                self.follow_broadcasters(group);
+            }
         }
         report_failure(self.release_delayed());
         if every(500) {
@@ -217,6 +242,9 @@ impl Turn<'_> {
         }
         if every(1_000) {
             self.remind_to_drop();
+            self.reconsider_applicants();
+            self.live.refusals.forget_old(now);
+            self.live.agreed.retain(|_, until| *until > now);
         }
         if every(4_000) {
             // Reports also change as time passes: a delivery stalls, a member falls idle.
@@ -230,18 +258,24 @@ impl Turn<'_> {
     }
 
     fn emit(&mut self, change: Change) {
-        self.log.record(&change);
+        if change.level() <= self.state.level() || matches!(change, Change::Level(_)) {
+            self.log.record(&change);
+        }
         self.live.version.flow += 1;
         self.live.version.shape += u64::from(change.changes_shape());
-        if let Some(group) = change.group() {
-            self.wake(group);
-            if !matches!(change, Change::Cursor(..) | Change::Key(..) | Change::Counted { .. })
-                && self.effects.new_terms.last() != Some(&group)
-            {
-                self.effects.new_terms.push(group);
-            }
+        match change.group() {
+            Some(group) if matches!(change, Change::Cursor(..) | Change::Key(..) | Change::Counted { .. }) => self.wake(group),
+            Some(group) => self.change_terms(group),
+            None => {}
         }
         self.state.apply(change);
+    }
+
+    fn change_terms(&mut self, group: GroupId) {
+        self.wake(group);
+        if self.effects.new_terms.last() != Some(&group) {
+            self.effects.new_terms.push(group);
+        }
     }
 
     fn wake(&mut self, group: GroupId) {

@@ -4,13 +4,13 @@ use rustc_hash::FxHashMap;
 
 use super::{
     Change, Result, SCAN_BUDGET, Turn,
+    history::{Fate, Mark},
     lane::{Hold, LaneId, OpenKey},
 };
 use crate::{
     model::{
         IndexEntry, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, Refusal, Start, TagFilter,
     },
-    wire::admin::{Moved, Reset},
 };
 
 /// How much one pick may take. It always takes one message if there is one.
@@ -103,9 +103,19 @@ impl Turn<'_> {
 
     pub(super) fn begin(&mut self, lane: LaneId, own: Option<Start>) -> Result<()> {
         if !self.is_begun(lane) {
-            self.emit(Change::Cursor(lane, self.cursor_or_start(lane, own)?));
+            let cursor = self.cursor_or_start(lane, own)?;
+            self.emit(Change::Cursor(lane, cursor));
+            self.mark_filter(lane, cursor);
+            self.mark(lane, 0..cursor, Fate::BeforeStart);
         }
         Ok(())
+    }
+
+    /// Notes why progress passes messages that no handler has finished.
+    pub(super) fn mark(&mut self, lane: LaneId, offsets: std::ops::Range<Offset>, fate: Fate) {
+        if !offsets.is_empty() {
+            self.emit(Change::Marked(lane, Mark { offsets, key: None, fate }));
+        }
     }
 
     /// Looks through a queue from `from`, in pages that grow, until `visit` returns false or the budget is spent.
@@ -131,29 +141,34 @@ impl Turn<'_> {
         Ok(next)
     }
 
-    /// The next messages in queue order. If `fenced`, those that are settled or whose key waits are passed over.
+    /// The next `wanted` messages, in queue order.
     pub(super) fn pick(
         &self,
-        id: LaneId,
-        fenced: bool,
+        queue: QueueId,
         from: Offset,
-        filter: &TagFilter,
         mut allowance: Allowance,
+        wanted: impl Fn(Offset, &IndexEntry) -> bool,
     ) -> Result<Picked> {
-        let (ordering, lane) = (self.ordering_of(id), fenced.then(|| self.state.lane(id)));
         let mut messages = Vec::new();
-        let next = self.scan(id.queue, from..Offset::MAX, allowance.messages, |offset, entry| {
+        let next = self.scan(queue, from..Offset::MAX, allowance.messages, |offset, entry| {
             if allowance.is_spent() {
                 return false;
             }
-            let deliverable = lane.is_none_or(|lane| lane.is_deliverable(unit_of(ordering, offset, entry), offset));
-            if deliverable && filter.wants_hash(entry.traits.tag) {
+            if wanted(offset, entry) {
                 allowance.spend(entry);
                 messages.push((offset, *entry));
             }
             true
         })?;
         Ok(Picked { messages, next })
+    }
+
+    /// Passes over the messages that are settled, or whose key waits.
+    pub(super) fn pick_deliverable(&self, id: LaneId, from: Offset, filter: &TagFilter, allowance: Allowance) -> Result<Picked> {
+        let (ordering, lane) = (self.ordering_of(id), self.state.lane(id));
+        self.pick(id.queue, from, allowance, |offset, entry| {
+            lane.is_deliverable(unit_of(ordering, offset, entry), offset) && filter.wants_hash(entry.traits.tag)
+        })
     }
 
     /// Where the holder of a whole queue goes on.
@@ -220,11 +235,17 @@ impl Turn<'_> {
     /// Opens the key of the first deliverable message, after settling what comes before it.
     pub(super) fn open_head(&mut self, id: LaneId, offset: Offset, key: KeyId) -> Result<()> {
         self.settle_through(id, offset)?;
-        if offset >= self.state.lane(id).cursor {
+        self.open_key(id, offset, key);
+        Ok(())
+    }
+
+    /// The cursor has reached `offset`, or passed it.
+    pub(super) fn open_key(&mut self, id: LaneId, offset: Offset, key: KeyId) {
+        let lane = self.state.lane(id);
+        if offset >= lane.cursor {
             self.emit(Change::Key(id, key, Some(OpenKey::ready(offset, 1))));
             self.move_cursor(id, offset + 1);
         }
-        Ok(())
     }
 
     /// Settles one message of an open key, which is then ready for its next.
@@ -269,29 +290,5 @@ impl Turn<'_> {
         let readers =
             self.state.family(head).into_iter().filter(|id| self.state.groups[id].model == MessageModel::Clustering);
         Ok(readers.flat_map(|group| queues.clone().map(move |queue| LaneId { group, queue })).collect())
-    }
-
-    pub fn reset(&mut self, request: Reset) -> Result<Vec<Moved>> {
-        if matches!(request.to, Start::Offset(_)) && (request.topic.is_none() || request.queue.is_none()) {
-            return Err(Refusal::invalid("an offset is a place in one queue; name the topic and the queue"));
-        }
-        let mut moves = Vec::new();
-        for lane in self.named_lanes(&request.group, request.topic.as_deref(), request.queue)? {
-            let from = if self.is_begun(lane) {
-                self.state.lane(lane).lowest_unsettled()
-            } else {
-                self.cursor_or_start(lane, None)?
-            };
-            let topic = self.state.topics[&lane.queue.topic].config.name.clone();
-            moves.push((
-                lane,
-                Moved { topic, queue: lane.queue.number, from, to: self.offset_at(lane.queue, request.to)? },
-            ));
-        }
-        for (lane, moved) in &moves {
-            self.emit(Change::Reset(*lane, moved.to));
-            self.restart_stock_holder(*lane);
-        }
-        Ok(moves.into_iter().map(|(_, moved)| moved).collect())
     }
 }

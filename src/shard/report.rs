@@ -4,18 +4,17 @@ use rustc_hash::FxHashSet;
 
 use super::{
     Result, Turn,
-    group::{Group, GroupId, Member, MemberId, Role},
-    lane::{Failure, Hold, LaneId},
+    group::{GroupId, Member, MemberId, Role},
+    lane::{Failure, Hold, LaneId, Phase},
     members::owner_of,
-    progress::{Allowance, unit_of},
+    progress::Allowance,
 };
 use crate::{
     model::{
-        IndexEntry, MessageModel, Millis, Offset, Ordering, QueueId, Stored, TagFilter, TopicId, WhenFull, limits,
-        names, properties,
+        GroupConfig, IndexEntry, Millis, Offset, Ordering, QueueId, TagFilter, TopicId, WhenFull, limits, names,
     },
     wire::{
-        admin::{Describe, Standing},
+        admin::Describe,
         native::Subscription,
         report::{
             GroupReport, MemberKind, MemberReport, ProgressReport, QueueReport, Report, Stuck, StuckBecause,
@@ -26,7 +25,6 @@ use crate::{
 
 const STALLED_AFTER: Millis = 20_000;
 const IDLE_AFTER: Millis = 10_000;
-const REFUSAL_SHOWN_FOR: Millis = 60_000;
 const STUCK_LISTED: usize = 64;
 
 pub(super) struct StuckAt {
@@ -122,21 +120,23 @@ impl Turn<'_> {
         if let Some(at @ STUCK_LISTED..) = stuck.iter().position(|stuck| stuck.why != StuckBecause::Parked) {
             stuck.swap(STUCK_LISTED - 1, at);
         }
-        let refused = group.live.refused.as_ref().filter(|(_, at)| at + REFUSAL_SHOWN_FOR > self.now.steady);
+        let is_concurrent = |member: &Member| member.stock().is_some_and(|stock| stock.present && !stock.orderly);
+        let keeps_none = !group.config.declared && !group.keeps_order() && group.members.values().any(is_concurrent);
         GroupReport {
-            config: group.config.clone(),
+            config: GroupConfig { ordering: if keeps_none { Ordering::None } else { group.config.ordering }, ..group.config.clone() },
             created_at: group.created_at,
-            waiting: self.switch_obstacle(head).filter(|_| group.is_switching()).map(Into::into),
-            members: family.iter().flat_map(|id| self.member_reports(&self.state.groups[id])).collect(),
+            waiting: self.switch_obstacle(head).filter(|_| group.is_switching()).map(|obstacle| obstacle.text().into()),
+            members: family.iter().flat_map(|id| self.member_reports(*id)).collect(),
             queues: lanes.into_iter().map(|lane| self.progress_report(lane)).collect(),
             dead_letters: group.letters.pending,
             stuck: stuck.into_iter().take(STUCK_LISTED).map(|stuck| self.describe_stuck(stuck)).collect(),
             totals: group.totals,
-            refused: refused.map(|(why, _)| why.clone()),
+            refused: self.live.refusals.latest(&group.config.name).map(Into::into),
         }
     }
 
-    fn member_reports(&self, group: &Group) -> Vec<MemberReport> {
+    fn member_reports(&self, group_id: GroupId) -> Vec<MemberReport> {
+        let group = &self.state.groups[&group_id];
         let holders: FxHashSet<_> = group
             .lanes
             .iter()
@@ -165,7 +165,8 @@ impl Turn<'_> {
                     || group.keys_out.get(id).is_some_and(|out| *out > 0)),
             }
         };
-        group.members.iter().filter(|(_, member)| member.is_present()).map(report).collect()
+        let is_refused = |id| self.stock_obstacle(group_id, id).is_some() || self.is_shut_out(group_id, id);
+        group.members.iter().filter(|(id, member)| member.is_present() && !is_refused(**id)).map(report).collect()
     }
 
     fn progress_report(&self, id: LaneId) -> ProgressReport {
@@ -243,17 +244,14 @@ impl Turn<'_> {
 
     /// The message that the holder of a queue should be handling.
     fn with_holder(&self, id: LaneId) -> Result<Option<(Offset, IndexEntry)>> {
-        let (group, lane) = (&self.state.groups[&id.group], self.state.lane(id));
-        if lane.is_rewound() {
-            // A reset waits for a resident's running handler. A stock holder is made to drop its queue instead.
-            let is_resident = lane.lease.is_some_and(|lease| group.members[&lease.member].stock().is_none());
-            let running = lane.live.run.as_ref().map_or(Some(lane.rewound_from), |run| Some(run.unsettled.front()?.0));
-            let Some(offset) = running.filter(|_| is_resident) else { return Ok(None) };
+        let lane = self.state.lane(id);
+        // A reset waits for a resident's running handler. A stock holder is made to drop its queue instead.
+        if let (Phase::Rewound { from }, None) = (lane.phase, self.stock_holder(id)) {
+            let running = lane.live.run.as_ref().map_or(Some(from), |run| Some(run.unsettled.front()?.0));
+            let Some(offset) = running else { return Ok(None) };
             return Ok(self.entry(id.queue, offset)?.map(|entry| (offset, entry)));
         }
-        let everything = TagFilter::default();
-        let filter = group.filters.get(&self.state.topics[&id.queue.topic].config.name).unwrap_or(&everything);
-        Ok(self.pick(id, true, self.resume_at(id), filter, Allowance::ONE)?.messages.pop())
+        Ok(self.pick_deliverable(id, self.resume_at(id), self.state.filter_of(id), Allowance::ONE)?.messages.pop())
     }
 
     fn describe_stuck(&self, StuckAt { why, offset, lane, member, failure, since }: StuckAt) -> Stuck {
@@ -271,67 +269,5 @@ impl Turn<'_> {
             last_error: failure.map(|failure| failure.error),
             since,
         }
-    }
-
-    /// How far each group of its topic has got with each of `messages`.
-    pub fn standings(&self, queue: QueueId, messages: &[(Offset, IndexEntry)]) -> Result<Vec<Vec<(String, Standing)>>> {
-        let mut standings = vec![Vec::new(); messages.len()];
-        let Some(topic) = self.state.topic_name(queue.topic).filter(|_| !messages.is_empty()) else {
-            return Ok(standings);
-        };
-        for (name, &id) in &self.state.group_ids {
-            let group = &self.state.groups[&id];
-            if group.parent.is_some()
-                || group.model == MessageModel::Broadcasting
-                || !group.config.topics.iter().any(|listed| listed == topic)
-            {
-                continue;
-            }
-            let one_key =
-                Some(messages[0].1.traits.key).filter(|key| messages.iter().all(|(_, entry)| entry.traits.key == *key));
-            let (letters, _) = self.pending(id, one_key, 0..self.letters_end(id), 10_000, limits::REPLY_BYTES)?;
-            let is_ours = |copy: &&Stored| {
-                let found = &copy.message.properties;
-                (found.get(properties::ORIGIN_TOPIC), found.parsed(properties::ORIGIN_QUEUE))
-                    == (Some(topic), Some(queue.number))
-            };
-            let dead: FxHashSet<Offset> = letters
-                .iter()
-                .filter(is_ours)
-                .filter_map(|copy| copy.message.properties.parsed(properties::ORIGIN_OFFSET))
-                .collect();
-            for ((offset, entry), standings) in messages.iter().zip(&mut standings) {
-                let standing = self.standing(LaneId { group: id, queue }, group.ordering, *offset, entry)?;
-                standings.push((
-                    name.clone(),
-                    if standing == Standing::Done && dead.contains(offset) { Standing::DeadLettered } else { standing },
-                ));
-            }
-        }
-        Ok(standings)
-    }
-
-    fn standing(&self, id: LaneId, ordering: Ordering, offset: Offset, entry: &IndexEntry) -> Result<Standing> {
-        if !self.is_begun(id) {
-            return Ok(if offset < self.cursor_or_start(id, None)? { Standing::Done } else { Standing::Waiting });
-        }
-        let (lane, key) = (self.state.lane(id), unit_of(ordering, offset, entry));
-        let open = lane.open.get(&key);
-        Ok(match open.map(|open| &open.hold) {
-            _ if !lane.is_unsettled(key, offset) => Standing::Done,
-            Some(Hold::Parked) => Standing::Parked,
-            Some(Hold::Out(out)) if out.offset == offset => Standing::Delivered,
-            _ if lane.live.run.as_ref().is_some_and(|run| run.unsettled.iter().any(|(out, _)| *out == offset)) => {
-                Standing::Delivered
-            }
-            Some(hold) if open.is_some_and(|open| open.failure_at(offset).is_some()) => {
-                if *hold == Hold::Exhausted {
-                    Standing::Blocked
-                } else {
-                    Standing::Retrying
-                }
-            }
-            _ => Standing::Waiting,
-        })
     }
 }

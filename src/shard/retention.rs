@@ -76,7 +76,8 @@ impl State {
         for (id, group) in self.groups.iter().filter(|(_, group)| group.parent.is_none()) {
             let retries = names::retry_topic(&group.config.name);
             for topic in group.config.topics.iter().chain([&retries]).filter_map(|topic| self.topic_ids.get(topic)) {
-                keepers.entry(*topic).or_default().extend((group.model == MessageModel::Clustering).then_some(*id));
+                let shares = [group.model, group.config.message_model].contains(&MessageModel::Clustering);
+                keepers.entry(*topic).or_default().extend(shares.then_some(*id));
             }
         }
         keepers

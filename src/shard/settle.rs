@@ -4,13 +4,14 @@ use rustc_hash::FxHashSet;
 
 use super::{
     Change, Result, Turn,
+    disposition::{Cause, Disposition, disposition},
     group::{GroupId, MemberId},
     lane::{Failure, Hold, LaneId, OpenKey, Out},
     progress::unit_of,
 };
 use crate::{
     model::{
-        KeyId, Millis, Offset, OnExhausted, Ordering, Outcome, Refusal, RefusalKind::Stale, limits, names, properties,
+        KeyId, Millis, Offset, Ordering, Outcome, Refusal, RefusalKind::Stale, limits,
     },
     wire::native::{Extend, Receipt, Settle, Settled},
 };
@@ -191,38 +192,41 @@ impl Turn<'_> {
             Failure { offset, attempts, crashes, error, since: before.map_or(self.now.wall, |before| before.since) };
         let unordered = self.ordering_of(id) == Ordering::None;
         let can_copy = self.check_room_for_copies().is_ok();
-        let hold = match wait.map(|wait| self.now.wall + wait.min(limits::HOLD_MAX)) {
-            Some(due) if due == self.now.wall => Some(Hold::Ready),
-            Some(due) if unordered && can_copy && !self.is_retry_queue(id.queue) => {
-                self.retry_elsewhere(id, &failure, due).map(|()| None)?
+        let (cause, max_backoff) = (Cause::Exhausted { parked: lane.by_hold.parked }, retry.max_backoff);
+        let hold = match (wait.map(|wait| self.now.wall + wait.min(limits::HOLD_MAX)), self.disposition(id, (key, offset), cause)) {
+            (Some(due), _) if due == self.now.wall => Some(Hold::Ready),
+            (Some(due), _) if unordered && can_copy && !self.is_retry_queue(id.queue) => {
+                self.retry_elsewhere(id, &failure, due)?;
+                self.settle_one(id, key, offset);
+                None
             }
-            Some(due) => Some(Hold::Backoff(due)),
-            None => match retry.on_exhausted {
-                OnExhausted::Block => Some(Hold::Exhausted),
-                OnExhausted::ParkKey if lane.by_hold.parked >= limits::PARKED_KEYS => Some(Hold::Exhausted),
-                // It stays in place, and becomes a dead letter when it fails once there is room.
-                _ if !can_copy => Some(Hold::Backoff(self.now.wall + retry.max_backoff)),
-                policy => self
-                    .dead_letter(id, &failure)
-                    .map(|_| (policy == OnExhausted::ParkKey && !unordered).then_some(Hold::Parked))?,
-            },
+            (Some(due), _) => Some(Hold::Backoff(due)),
+            (None, Disposition::Block) => Some(Hold::Exhausted),
+            // It stays in place, and becomes a dead letter when it fails once there is room.
+            (None, _) if !can_copy => Some(Hold::Backoff(self.now.wall + max_backoff)),
+            (None, disposition) => self.set_aside(id, key, failure.clone(), disposition).map(|_| None)?,
         };
         self.emit(Change::Counted { group: self.state.head_of(id.group), failed_attempts: 1, expired_leases: 0 });
-        match hold {
-            Some(hold) => {
-                self.emit(Change::Key(id, key, Some(OpenKey { hold, failure: Some(failure.into()), ..open })))
-            }
-            None => self.settle_one(id, key, offset),
+        if let Some(hold) = hold {
+            self.emit(Change::Key(id, key, Some(OpenKey { hold, failure: Some(failure.into()), ..open })));
         }
         Ok(())
     }
 
-    fn retry_elsewhere(&mut self, id: LaneId, failure: &Failure, due: Millis) -> Result<()> {
-        let mut copy = self.failed_copy(id.queue, failure)?;
-        copy.properties = copy.properties.with(&[(properties::DUE, &due.to_string())]);
-        let queue = self.system_queue(&names::retry_topic(&self.state.groups[&id.group].config.name));
-        self.store(queue, &copy, 0);
-        Ok(())
+    pub(super) fn disposition(&self, id: LaneId, message: (KeyId, Offset), cause: Cause) -> Disposition {
+        disposition(self.state.groups[&id.group].config.retry.on_exhausted, self.ordering_of(id), message, cause)
+    }
+
+    /// Dead-letters the first unsettled message of an open key, and returns the letter's offset.
+    pub(super) fn set_aside(&mut self, id: LaneId, key: KeyId, failure: Failure, disposition: Disposition) -> Result<Offset> {
+        let letter = self.dead_letter(id, &failure)?;
+        if disposition == Disposition::Park {
+            let open = &self.state.lane(id).open[&key];
+            self.emit(Change::Key(id, key, Some(OpenKey { hold: Hold::Parked, failure: Some(failure.into()), ..*open })));
+        } else {
+            self.settle_one(id, key, failure.offset);
+        }
+        Ok(letter)
     }
 
     pub fn extend(&mut self, request: &Extend) -> Result<()> {

@@ -22,8 +22,6 @@ pub struct State {
     pub shard: ShardNumber,
     /// How many replicas the shard should have. 0 until its founder says.
     pub replicas: u8,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    level: Option<FeatureLevel>,
     pub(super) shards: Vec<ShardAddress>,
     pub(super) topics: FxHashMap<TopicId, Topic>,
     pub(super) groups: FxHashMap<GroupId, Group>,
@@ -105,10 +103,6 @@ impl State {
         Self { shard, ..Self::default() }
     }
 
-    pub fn level(&self) -> FeatureLevel {
-        self.level.unwrap_or(1)
-    }
-
     /// Restores what is derived, after the state was read from a checkpoint.
     pub fn restore(&mut self) {
         self.topic_ids = self.topics.iter().map(|(id, topic)| (topic.config.name.clone(), *id)).collect();
@@ -177,7 +171,6 @@ impl State {
     pub fn apply(&mut self, change: Change) {
         match change {
             Change::Replicas(replicas) => self.replicas = replicas,
-            Change::Level(level) => self.level = Some(level),
             Change::Shards(shards) => self.shards = shards,
             Change::Topic { id, config, at } => self.put_topic(id, config, at),
             Change::TopicDeleted(id) => {

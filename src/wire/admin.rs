@@ -202,6 +202,25 @@ pub struct Found {
     pub stored: Stored,
     /// How far each group of the topic has got with it.
     pub groups: Vec<(String, Standing)>,
+    /// The groups that are done with it though none of their handlers has finished it.
+    #[serde(default)]
+    pub passed: Vec<(String, Passed)>,
+}
+
+/// Why a group's progress passed a message without its being handled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Passed {
+    /// The group's filter excluded it.
+    Filtered,
+    /// It comes before the place where the group began.
+    BeforeStart,
+    Reset,
+    /// A pull consumer committed an offset past it without having fetched it.
+    Seek,
+    /// Its dead letter was discarded.
+    Discarded,
+    /// So many were passed since that the reason is forgotten. It may have been handled.
+    Unrecorded,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -213,6 +232,7 @@ pub enum Standing {
     /// Dead-lettered with its key parked, or waiting behind such a message.
     Parked,
     DeadLettered,
+    /// It was handled, unless [`Found::passed`] names the group.
     Done,
 }
 

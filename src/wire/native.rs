@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::request::requests;
 use crate::model::{
-    GroupConfig, KeyHash, Message, Millis, Offset, Outcome, Placement, QueueNumber, ShardAddress, ShardNumber, Stored,
+    GroupConfig, KeyHash, Message, Millis, Offset, Outcome, Place, Placement, QueueNumber, ShardAddress, ShardNumber, Stored,
     Token,
 };
 
@@ -25,6 +25,8 @@ requests! {
     20_006 Leave => (),
     20_007 Extend => (),
     20_008 FindGroup => GroupConfig,
+    20_020 AgreeFilter => (),
+    20_021 GiveUp => (),
 }
 
 requests! {
@@ -263,4 +265,32 @@ pub struct Extend {
     pub member: String,
     pub receipt: Receipt,
     pub hold: Millis,
+}
+
+/// From a shard to the others of a topic, on behalf of a member whose filter the group has not accepted.
+/// `Conflict` while another filter is in use.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AgreeFilter {
+    pub group: String,
+    pub member: String,
+    pub subscription: Subscription,
+    pub round: Agreement,
+}
+
+/// Each round goes to every shard before the next begins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Agreement {
+    /// Changes nothing.
+    Check,
+    /// Ends the old filter.
+    Propose,
+    Accept,
+}
+
+/// From the shard to which an orderly Java listener has sent a message that it gives up, to the shard that holds it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct GiveUp {
+    pub group: String,
+    pub place: Place,
+    pub attempts: u32,
 }

@@ -109,6 +109,17 @@ pub fn encode_record(out: &mut Vec<u8>, topic: &str, queue: QueueNumber, host: S
     out.put_slice(properties);
 }
 
+/// Gives the record that begins at `start` and ends `out` one more property. `properties` are those that it has.
+pub fn append_property(out: &mut Vec<u8>, start: usize, properties: &Properties, name: &str, value: impl std::fmt::Display) {
+    use std::io::Write;
+    let length_at = out.len() - properties.encoded().len() - 2;
+    let separator = if properties.encoded().last().is_none_or(|last| *last == 2) { "" } else { "\u{2}" };
+    write!(out, "{separator}{name}\u{1}{value}\u{2}").expect("a vector takes any bytes");
+    let (size, length) = ((out.len() - start) as u32, (out.len() - length_at - 2) as u16);
+    out[start..][..4].copy_from_slice(&size.to_be_bytes());
+    out[length_at..][..2].copy_from_slice(&length.to_be_bytes());
+}
+
 fn take(bytes: &mut Bytes, length: usize) -> Option<Bytes> {
     (length <= bytes.len()).then(|| bytes.split_to(length))
 }

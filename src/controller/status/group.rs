@@ -42,7 +42,8 @@ impl Describe for ConsumerGroup {
         let problem = problem
             .or(outage)
             .or_else(|| (!missing.is_empty()).then(|| Problem::missing_topics(&missing)))
-            .or_else(|| parts.iter().find_map(|group| group.waiting.as_deref()).map(Problem::change_waits));
+            .or_else(|| parts.iter().find_map(|group| group.waiting.as_deref()).map(Problem::change_waits))
+            .or_else(|| parts.iter().find_map(|group| group.refused.as_deref()).map(Problem::consumer_refused));
 
         let mut conditions = Conditions::new(self, problem.as_ref(), context);
         let mut status = GroupStatus::default();
@@ -184,7 +185,7 @@ fn warn(conditions: &mut Conditions, status: &GroupStatus, parts: &[&GroupReport
         conditions.raise("DeadLetters", "Unresolved", message);
     }
     if let Some(why) = parts.iter().find_map(|group| group.refused.as_deref()) {
-        conditions.raise("ConsumerRefused", "Refused", format!("A consumer was turned away: {}", shown(why)));
+        conditions.raise("ConsumerRefused", "Refused", Problem::consumer_refused(why).message);
     }
     let ignored = ignored_by_stock_members(config);
     if !ignored.is_empty()
@@ -204,7 +205,7 @@ fn queue_count(parts: &[&GroupReport]) -> i64 {
 /// The fields that are set to something other than their defaults, and that a stock Remoting consumer cannot know of.
 fn ignored_by_stock_members(config: &GroupConfig) -> Vec<&'static str> {
     let defaults = GroupConfig::new("", [""; 0]);
-    // The broker enforces `Block` on them too.
+    // The broker enforces `onExhausted` on them too.
     let retry = RetryPolicy { on_exhausted: defaults.retry.on_exhausted, ..config.retry };
     let fields = [
         ("assignment", config.strategy != defaults.strategy),

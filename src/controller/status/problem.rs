@@ -110,6 +110,10 @@ impl Problem {
         Self::passing("TopicMissing", format!("Waiting for a topic.orderlymq.io to declare {}.", list(topics.iter())))
     }
 
+    pub fn consumer_refused(why: &str) -> Self {
+        Self::passing("ConsumerRefused", format!("A consumer was turned away: {}", shown(why)))
+    }
+
     pub fn change_waits(why: &str) -> Self {
         Self::passing(
             "ChangeWaiting",

@@ -7,6 +7,7 @@
 mod farewell;
 mod load;
 mod native;
+mod other_shards;
 mod pending;
 mod relay;
 mod session;

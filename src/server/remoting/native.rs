@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     BACKLOG_BYTES,
+    other_shards::OtherShards,
     pending::{Responder, buffer_for},
     session::Session,
 };
@@ -66,6 +67,7 @@ impl Call<'_> {
         let (asks, responder) = (R::decode(self.frame).map(asks), self.responder);
         let (access, rights) = (self.session.context.access.clone(), rights.clone());
         let (reign, address, to) = (self.session.reign.clone(), self.session.caller.address, self.frame.reply_to());
+        let others = OtherShards::new(self.session, &rights);
         let encode = move |received: Received| {
             let deliveries = received.batches.iter().flat_map(|batch| &batch.deliveries);
             let mut out = buffer_for(deliveries.map(|delivery| &delivery.stored));
@@ -89,7 +91,8 @@ impl Call<'_> {
                         access.renew(&rights)?.consume(&take.group, &take.subscription.topic)?;
                         turn.take(&take, address)
                     };
-                    reign.hand_out(take.wait, hand).await
+                    let wish = (&*take.group, &*take.member, std::slice::from_ref(&take.subscription));
+                    others.once_agreed(wish, || reign.hand_out(take.wait, hand)).await
                 }
                 Err(refusal) => Err(refusal),
             };
@@ -111,22 +114,19 @@ impl Call<'_> {
 }
 
 pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Responder) {
-    let (call, address) = (Call { session, frame, responder }, session.caller.address);
+    let call = Call { session, frame, responder };
     match frame.code {
         Send::CODE => call.turn(|send: &Send| rights.send(&send.topic), |turn, send| turn.send_request(&send)),
         Receive::CODE => call.delivery(rights, Asks::Resident),
         Settle::CODE => call.turn(|settle: &Settle| rights.group(&settle.group), |turn, settle| turn.settle(settle)),
         Take::CODE => call.delivery(rights, Asks::Visitor),
         Extend::CODE => call.lease(|extend: &Extend| rights.group(&extend.group), |turn, extend| turn.extend(&extend)),
-        Join::CODE => call.lease(
-            |join: &Join| {
-                join.subscriptions
-                    .iter()
-                    .try_for_each(|wanted| rights.consume(&join.group, &wanted.topic))
-                    .and(rights.group(&join.group))
-            },
-            move |turn, join| turn.join(join, address),
+        Join::CODE => join(call, rights),
+        AgreeFilter::CODE => call.turn(
+            |agree: &AgreeFilter| rights.consume(&agree.group, &agree.subscription.topic),
+            |turn, agree| turn.agree_filter(&agree),
         ),
+        GiveUp::CODE => call.turn(|give_up: &GiveUp| rights.group(&give_up.group), |turn, give_up| turn.stock_give_up(&give_up)),
         Renew::CODE => call.lease(|renew: &Renew| rights.group(&renew.group), |turn, renew| turn.renew(&renew)),
         Leave::CODE => call.turn(|leave: &Leave| rights.group(&leave.group), |turn, leave| turn.leave(&leave)),
         FindGroup::CODE => {
@@ -139,6 +139,18 @@ pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Resp
             Err(refusal) => call.responder.refuse(code, &refusal),
         },
     }
+}
+
+/// Like a renewal, it is answered once a majority has confirmed that we still lead.
+fn join(call: Call<'_>, rights: &Rights) {
+    let (address, others) = (call.session.caller.address, OtherShards::new(call.session, rights));
+    let allow = |join: &Join| {
+        join.subscriptions.iter().try_for_each(|wanted| rights.consume(&join.group, &wanted.topic)).and(rights.group(&join.group))
+    };
+    call.task(allow, |reign, join| async move {
+        let attempt = || async { tokio::join!(reign.ask(|turn| turn.join(join.clone(), address)), reign.confirm()).0 };
+        others.once_agreed((&join.group, &join.member, &join.subscriptions), attempt).await
+    });
 }
 
 fn administer(call: Call<'_>) {

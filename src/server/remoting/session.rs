@@ -48,8 +48,9 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.ended.cancel();
-        for group in &self.stock.groups {
-            self.reign.tell(|turn| turn.stock_disconnected(group, self.caller.address));
+        if self.stock.is_known {
+            let groups = self.stock.groups.iter().map(String::as_str);
+            self.reign.tell(|turn| turn.stock_disconnected(groups, self.caller.address));
         }
     }
 }

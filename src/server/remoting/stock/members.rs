@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use super::{Call, Reply, Result, queue};
 use crate::{
-    model::{QueueNumber, Refusal, Start, TagFilter, limits},
-    shard::{Library, StockConsumer, Turn},
-    wire::{Frame, stock::code},
+    model::{QueueNumber, Refusal, RefusalKind::Busy, Start, TagFilter, limits},
+    shard::{Library, StockCaller, StockConsumer, Turn},
+    wire::stock::code,
 };
 
 #[derive(Deserialize)]
@@ -57,15 +57,16 @@ struct MessageQueue {
 }
 
 impl ConsumerData {
-    fn into_consumer(self, frame: &Frame) -> Result<StockConsumer> {
+    fn into_consumer(self, client_id: &str, caller: StockCaller) -> Result<StockConsumer> {
         let is = |value: &Value, name: &str, ordinal: u8| value == name || value == ordinal;
         let pulls = is(&self.consume_type, "CONSUME_ACTIVELY", 0);
         let start = match &self.consume_from_where {
             // Java 4's lite pull consumer claims the last offset, whatever it is set to.
             _ if pulls => None,
             from if is(from, "CONSUME_FROM_FIRST_OFFSET", 4) => Some(Start::Earliest),
-            from if is(from, "CONSUME_FROM_LAST_OFFSET", 0) => Some(Start::Latest),
-            _ => None,
+            from if is(from, "CONSUME_FROM_TIMESTAMP", 5) => None,
+            // Clients take the deprecated values for the last offset.
+            _ => Some(Start::Latest),
         };
         let mut subscriptions = std::collections::BTreeMap::new();
         for SubscriptionData { topic, sub_string, expression_type } in self.subscription_data_set.unwrap_or_default() {
@@ -77,9 +78,10 @@ impl ConsumerData {
         }
         Ok(StockConsumer {
             group: self.group_name,
+            client_id: client_id.into(),
             broadcasting: is(&self.message_model, "BROADCASTING", 0),
             start,
-            library: Library { language: frame.language, version: frame.version, pulls },
+            caller: StockCaller { library: Library { pulls, ..caller.library }, ..caller },
             subscriptions,
         })
     }
@@ -87,19 +89,34 @@ impl ConsumerData {
 
 pub(super) fn heartbeat(call: &mut Call<'_>) -> Result<()> {
     let Heartbeat { client_id, consumer_data_set } = call.body()?;
-    let (address, frame, rights) = (call.session.caller.address, call.frame, call.rights);
+    let (caller, rights, reign, others) = (call.caller(), call.rights, call.session.reign.clone(), call.other_shards());
     let consumers = consumer_data_set.unwrap_or_default();
     Refusal::past_limit("groups in a heartbeat", consumers.len(), limits::TOPICS_PER_GROUP)?;
     consumers.iter().for_each(|consumer| call.speaks_for(&consumer.group_name));
-    call.turn(|turn| {
-        let join = |consumer: ConsumerData| {
-            let consumer = consumer.into_consumer(frame)?;
-            rights.group(&consumer.group)?;
-            consumer.subscriptions.keys().try_for_each(|topic| rights.consume(&consumer.group, topic))?;
-            turn.stock_heartbeat(&client_id, address, consumer)
+    // One group's refusal does not keep the client's other groups out.
+    let answers = reign.ask(|turn| {
+        let join = |data: ConsumerData| {
+            let group = data.group_name.clone();
+            let joined = rights.group(&group).and_then(|()| {
+                let consumer = data.into_consumer(&client_id, caller).and_then(|consumer| {
+                    consumer.subscriptions.keys().try_for_each(|topic| rights.consume(&group, topic)).map(|()| consumer)
+                });
+                let consumer = consumer.map_err(|refusal| turn.stock_refuse(&group, &client_id, caller.address, refusal))?;
+                turn.stock_heartbeat(consumer)
+            });
+            (group, joined)
         };
-        // One group's refusal does not keep the client's other groups out.
-        consumers.into_iter().map(join).fold(Ok(()), Result::and).map(|()| Reply::default())
+        consumers.into_iter().map(join).collect::<Vec<_>>()
+    });
+    call.later(async move {
+        let settle = async |(group, joined): (String, Result<()>)| match joined {
+            Err(Refusal { kind: Busy, .. }) if others.agree_for(&group, caller.address).await? => {
+                reign.ask(|turn| turn.stock_reconsider(&group, caller.address)).await
+            }
+            joined => joined,
+        };
+        let answers = futures_util::future::join_all(answers.await.into_iter().map(settle)).await;
+        answers.into_iter().collect::<Result<()>>().map(|()| Reply::default())
     })
 }
 
@@ -117,12 +134,21 @@ pub(super) fn list(call: &mut Call<'_>) -> Result<()> {
     let (group, address) = (call.frame.fields.text("consumerGroup")?, call.session.caller.address);
     call.rights.group(group)?;
     call.speaks_for(group);
-    call.turn(|turn| Ok(Reply::json(&json!({"consumerIdList": turn.stock_peers(group, address)?}))))
+    let (group, reign, others) = (group.to_owned(), call.session.reign.clone(), call.other_shards());
+    let listed = reign.ask(|turn| (turn.stock_peers(&group, address), turn.stock_unagreed(&group, address).is_some()));
+    call.later(async move {
+        let (mut ids, unagreed) = listed.await;
+        // The Go client would take an error for an empty list, and the next heartbeat reports it.
+        if unagreed && others.agree_for(&group, address).await.unwrap_or(false) {
+            ids = reign.ask(|turn| turn.stock_peers(&group, address)).await;
+        }
+        Ok(Reply::json(&json!({"consumerIdList": ids})))
+    })
 }
 
 pub(super) fn lock_or_unlock(call: &mut Call<'_>) -> Result<()> {
     let LockRequest { consumer_group: group, client_id, mq_set } = call.body()?;
-    let (named, address, language) = (mq_set.unwrap_or_default(), call.session.caller.address, call.frame.language);
+    let (named, address) = (mq_set.unwrap_or_default(), call.session.caller.address);
     call.rights.group(&group)?;
     named.iter().try_for_each(|queue| call.rights.consume(&group, &queue.topic))?;
     call.speaks_for(&group);
@@ -136,13 +162,14 @@ pub(super) fn lock_or_unlock(call: &mut Call<'_>) -> Result<()> {
     if call.frame.code == code::UNLOCK {
         let one_way = call.frame.reply_to().one_way;
         return call.turn(|turn| {
-            turn.stock_unlock(&group, &client_id, address, language, one_way, &known(turn).1).map(|()| Reply::default())
+            turn.stock_unlock(&group, &client_id, address, one_way, &known(turn).1);
+            Ok(Reply::default())
         });
     }
     let (reign, (sender, locked)) = (call.session.reign.clone(), tokio::sync::oneshot::channel());
     let lock = |turn: &mut Turn<'_>| {
         let (named, queues) = known(turn);
-        let granted = turn.stock_lock(&group, &client_id, address, language, &queues)?;
+        let granted = turn.stock_lock(&group, &client_id, address, &queues);
         let granted: Vec<_> =
             named.into_iter().zip(granted).filter_map(|(queue, granted)| granted.then_some(queue)).collect();
         Ok(Reply::json(&json!({"lockOKMQSet": granted})))

@@ -2,6 +2,7 @@
 //!
 //! Stock clients know a shard as a broker named `shard-NNN`, and count its queues of a topic from 0.
 
+mod hand_back;
 mod members;
 mod mqadmin;
 mod progress;
@@ -17,13 +18,13 @@ use std::{
 use bytes::Bytes;
 pub use routes::route_without_leader;
 
-use super::{pending::Responder, session::Session};
+use super::{other_shards::OtherShards, pending::Responder, session::Session};
 use crate::{
     fields,
     model::Language,
     model::{QueueNumber, Refusal, RefusalKind, limits},
     server::access::Rights,
-    shard::{State, StockQueue, Turn},
+    shard::{Library, State, StockCaller, StockQueue, Turn},
     wire::{
         Encoding, Fields, Frame, ReplyTo,
         stock::{code, status},
@@ -37,6 +38,8 @@ type Result<T> = std::result::Result<T, Refusal>;
 pub struct Conversation {
     /// The groups that it has spoken for.
     pub groups: BTreeSet<String>,
+    /// Whether the rules may remember the connection, and so must hear of its end.
+    pub is_known: bool,
     /// Queues for which a send was refused. Sends that were already behind it are refused too, so that none leaves a gap.
     pub refused_queues: Vec<(String, QueueNumber)>,
     listening: Option<Box<dyn Send + Sync>>,
@@ -86,7 +89,7 @@ pub fn handle(session: &mut Session, frame: &Frame, rights: &Rights, responder: 
     let begun = match frame.code {
         code::SEND | code::SEND_SHORT | code::SEND_BATCH => send::send(&mut call),
         code::PULL | code::LITE_PULL => pull::pull(&mut call),
-        code::SEND_BACK => send::send_back(&mut call),
+        code::SEND_BACK => hand_back::send_back(&mut call),
         code::QUERY_PROGRESS => progress::query(&mut call),
         code::COMMIT => progress::commit(&mut call),
         code::MAX_OFFSET | code::MIN_OFFSET | code::OFFSET_AT_TIME | code::EARLIEST_TIME => {
@@ -172,6 +175,17 @@ impl Call<'_> {
         Ok(())
     }
 
+    fn caller(&self) -> StockCaller {
+        let Frame { language, version, ref fields, .. } = *self.frame;
+        // Java's pull consumers put this field in every request.
+        let library = Library { language, version, pulls: fields.get("ReqT").is_some() };
+        StockCaller { address: self.session.caller.address, library }
+    }
+
+    fn other_shards(&self) -> OtherShards {
+        OtherShards::new(self.session, self.rights)
+    }
+
     fn body<T: serde::de::DeserializeOwned>(&self) -> Result<T> {
         Refusal::past_limit("bytes of JSON", self.frame.body.len(), limits::JSON_BYTES)?;
         serde_json::from_slice(&self.frame.body)
@@ -181,6 +195,7 @@ impl Call<'_> {
     /// Notes that the client is a member of `group`, so that it hears of changes and its leaving is noticed.
     fn speaks_for(&mut self, group: &str) {
         let session = &mut *self.session;
+        session.stock.is_known = true;
         if !session.stock.groups.contains(group)
             && session.stock.groups.len() < limits::GROUPS
             && group.len() <= limits::GROUP_NAME_BYTES

@@ -23,19 +23,21 @@ pub(super) fn query(call: &mut Call<'_>) -> Result<()> {
 }
 
 pub(super) fn commit(call: &mut Call<'_>) -> Result<()> {
-    let (fields, address) = (&call.frame.fields, call.session.caller.address);
+    let (fields, caller) = (&call.frame.fields, call.caller());
     let (group, topic) = (fields.text("consumerGroup")?, fields.text("topic")?);
     call.rights.consume(group, topic)?;
+    call.speaks_for(group);
     call.turn(|turn| {
         let queue = queue(turn.state(), topic, fields.number("queueId")?)?;
-        turn.stock_commit(group, &queue, fields.number("commitOffset")?, address).map(|()| Reply::default())
+        turn.stock_commit(group, &queue, fields.number("commitOffset")?, caller).map(|()| Reply::default())
     })
 }
 
 pub(super) fn look_up(call: &mut Call<'_>) -> Result<()> {
-    let (fields, code) = (&call.frame.fields, call.frame.code);
+    let (fields, code, address) = (&call.frame.fields, call.frame.code, call.session.caller.address);
     let topic = fields.text("topic")?;
     call.rights.look_at(topic)?;
+    call.session.stock.is_known = true;
     call.turn(|turn| {
         let Some(queue) = turn.existing_queue(&queue(turn.state(), topic, fields.number("queueId")?)?)? else {
             return Ok(Reply::of(fields!["offset" => 0, "timestamp" => -1]));
@@ -46,6 +48,7 @@ pub(super) fn look_up(call: &mut Call<'_>) -> Result<()> {
             _ => Start::Earliest,
         };
         let offset = turn.offset_at(queue, start)?;
+        turn.stock_looked_up(address, queue, offset);
         let timestamp = turn.stored_at(queue, offset)?.map_or(-1, |at| at as i64);
         Ok(Reply::of(fields!["offset" => offset, "timestamp" => timestamp]))
     })

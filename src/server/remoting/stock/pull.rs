@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::{Call, Result, only_tags, queue};
 use crate::{
     fields,
-    model::{QueueNumber, Stored, TagFilter, limits::KIB},
+    model::{Language, Place, QueueNumber, Refusal, RefusalKind::Busy, Stored, TagFilter, limits::KIB, properties},
     server::remoting::pending::buffer_for,
     shard::{Pull, Pulled},
-    wire::stock::{encode_record, status},
+    wire::stock::{append_property, code, encode_record, status},
 };
 
 /// Bits of a pull's `sysFlag`.
@@ -16,6 +16,7 @@ const COMMITS: u32 = 1;
 const MAY_WAIT: u32 = 2;
 const HAS_FILTER: u32 = 4;
 const CLASS_FILTER: u32 = 8;
+const LITE: u32 = 16;
 const DEFAULT_REPLY_BYTES: u64 = 1024 * KIB as u64;
 
 pub(super) fn pull(call: &mut Call<'_>) -> Result<()> {
@@ -33,14 +34,16 @@ pub(super) fn pull(call: &mut Call<'_>) -> Result<()> {
     // Java 4 pulls from -1, for good, if its request for the progress fails. From 0 a holder gets what is unsettled.
     let offset = fields.number::<i64>("queueOffset")?.max(0) as u64;
     let max_messages = fields.number("maxMsgNums")?;
-    let (reign, address, host) = (call.session.reign.clone(), call.session.caller.address, call.store_host());
+    let (reign, caller, host) = (call.session.reign.clone(), call.caller(), call.store_host());
     let from = reign.broker().applied(|state| queue(state, topic, number))?;
     call.speaks_for(group);
     if let Some(commit) = fields.number("commitOffset").ok().filter(|_| flags & COMMITS != 0) {
         // If the commit is refused, so is the pull, which says why.
-        reign.tell(|turn| drop(turn.stock_commit(group, &from, commit, address)));
+        reign.tell(|turn| drop(turn.stock_commit(group, &from, commit, caller)));
     }
-    let pull = Pull { group: group.into(), from, offset, max_messages, max_bytes, filter };
+    let lite = flags & LITE != 0 || call.frame.code == code::LITE_PULL;
+    let mut pull = Pull { group: group.into(), from, offset, max_messages, max_bytes, filter, lite, tenure: None };
+    let (shard, others) = (reign.broker().identity().shard, call.other_shards());
     let (responder, code, to, topic) =
         (call.responder(), call.frame.code, call.frame.reply_to(), pull.from.topic.clone());
     let encode = move |pulled: &Pulled, messages: &[Stored]| {
@@ -56,14 +59,27 @@ pub(super) fn pull(call: &mut Call<'_>) -> Result<()> {
         ];
         let mut out = buffer_for(messages);
         to.frame(status, fields, bytes::Bytes::new()).encode_with(&mut out, |out| {
-            messages.iter().for_each(|stored| encode_record(out, &topic, number, host, stored));
+            for stored in messages {
+                let start = out.len();
+                encode_record(out, &topic, number, host, stored);
+                if let Some(token) = pulled.token.filter(|_| caller.library.language == Language::Java) {
+                    let place = Place { shard, queue: pulled.queue, offset: stored.offset, token };
+                    append_property(out, start, &stored.message.properties, properties::PLACE, place);
+                }
+            }
         });
         out
     };
     let (access, rights) = (call.session.context.access.clone(), call.rights.clone());
     call.session.spawn(async move {
-        let allowed = || access.renew(&rights)?.consume(&pull.group, &pull.from.topic);
-        let pulled = reign.pull(&pull, address, wait, allowed).await;
+        let allowed = |pull: &Pull| access.renew(&rights)?.consume(&pull.group, &pull.from.topic);
+        let pulled = match reign.pull(&mut pull, caller, wait, allowed).await {
+            Err(refusal @ Refusal { kind: Busy, .. }) => match others.agree_for(&pull.group, caller.address).await {
+                Ok(true) => reign.pull(&mut pull, caller, wait, allowed).await,
+                agreed => agreed.and(Err(refusal)),
+            },
+            pulled => pulled,
+        };
         responder.with_messages(code, async { reign.read_pulled(pulled?, encode).await }).await;
     });
     Ok(())

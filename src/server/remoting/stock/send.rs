@@ -1,4 +1,4 @@
-//! Sends, and the two ways in which consumers hand a failed message back.
+//! Sends.
 
 use std::fmt::Display;
 
@@ -13,9 +13,6 @@ use crate::{
         stock::{decode_batch, offset_id},
     },
 };
-
-/// RocketMQ's own limit for concurrent consumers that set none.
-const DEFAULT_MAX_RETRIES: u32 = 16;
 
 #[derive(Default)]
 struct Header<'a> {
@@ -81,11 +78,7 @@ pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
     let header = header(call.frame)?;
     let host = call.store_host();
     if let Some(group) = names::retry_group(header.topic) {
-        call.rights.group(group)?;
-        return call.turn(|turn| {
-            turn.stock_send_to_retry(group, header.message, header.max_retries)?;
-            Ok(Reply::of(fields!["msgId" => offset_id(host, 0), "queueId" => 0, "queueOffset" => 0]))
-        });
+        return super::hand_back::send_to_retry(call, group, header.message, header.max_retries);
     }
     call.rights.send(header.topic)?;
     let number = header.queue.unwrap_or(0);
@@ -129,16 +122,4 @@ pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
         call.session.stock.refused_queues.push((header.topic.into(), number));
     }
     Ok(())
-}
-
-pub(super) fn send_back(call: &mut Call<'_>) -> Result<()> {
-    let (fields, rights) = (&call.frame.fields, call.rights);
-    let (group, level) = (fields.text("group")?, fields.number("delayLevel")?);
-    rights.group(group)?;
-    let (queue, stored) = call.session.reign.message_at(fields.number("offset")?)?;
-    call.turn(|turn| {
-        rights.consume(group, turn.state().topic_name(queue.topic).unwrap_or_default())?;
-        let max_retries = fields.number("maxReconsumeTimes").unwrap_or(DEFAULT_MAX_RETRIES);
-        turn.stock_send_back(group, (queue, stored.offset), level, max_retries).map(|()| Reply::default())
-    })
 }

@@ -1,0 +1,171 @@
+//! Making a stock client drop its queues, with their caches and offsets.
+//!
+//! A list of members that lacks its own id makes a client drop one topic's queues. It asks once for each topic and for
+//! its retry topic, in any order, and does not say for which. So it is left out of nearly two rounds of lists, which
+//! surely hold a whole one. Whether that has worked shows when it asks for a queue's progress again.
+
+use rustc_hash::FxHashSet;
+
+use super::Reader;
+use crate::{
+    model::{Millis, QueueId},
+    shard::{
+        Turn,
+        group::{GroupId, MemberId},
+        lane::LaneId,
+    },
+};
+
+/// A client that can drop one queue when its pull is answered gets this long to do so.
+const MOVE_GRACE: Millis = 1_000;
+/// Stock clients commit each queue that they have every 5 s.
+const COMMIT_SILENCE: Millis = 6_500;
+/// A cycle that begins within this time of the one before counts as a repeat.
+const REPEAT_WITHIN: Millis = 60_000;
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Drops {
+    cycle: Cycle,
+    /// Cycles in a row that have not made it drop the queue, and when the last ended.
+    failed: u32,
+    ended_at: Millis,
+}
+
+#[derive(Debug, Clone, Default)]
+enum Cycle {
+    #[default]
+    None,
+    /// It begins with the first list after `at`, unless the client has started over on all these queues by then.
+    Due { at: Millis, queues: FxHashSet<QueueId> },
+    Running { lists: usize, until: Millis },
+}
+
+impl Drops {
+    fn failures(&self, now: Millis) -> u32 {
+        if now < self.ended_at + REPEAT_WITHIN { self.failed } else { 0 }
+    }
+
+    /// Whether the client seems to share queues out without regard to the list.
+    pub fn are_ignored(&self, now: Millis) -> bool {
+        self.failures(now) >= 3
+    }
+
+    /// The client has nothing left of this queue.
+    pub fn excuse(&mut self, queue: QueueId) {
+        if let Cycle::Due { queues, .. } = &mut self.cycle
+            && queues.remove(&queue)
+            && queues.is_empty()
+        {
+            self.cycle = Cycle::None;
+        }
+    }
+
+    /// Only lists from now on count.
+    pub fn start_over(&mut self) {
+        if let Cycle::Running { lists, .. } = &mut self.cycle {
+            *lists = 0;
+        }
+    }
+}
+
+impl Turn<'_> {
+    /// Something has happened that the member's cache knows nothing of.
+    pub(super) fn order_drop(&mut self, id: LaneId, member: MemberId) {
+        self.live_stock(id.group, member).drops.failed = 0;
+        self.insist_on_drop(id, member);
+    }
+
+    /// The member has shown that it still has the queue as it was. A listener that is running can keep it from dropping
+    /// the queue, so each further cycle comes later and lasts longer.
+    pub(super) fn insist_on_drop(&mut self, id: LaneId, member: MemberId) {
+        let can_move = self.stock_of(id.group, member).library.drops_when_moved() && self.is_begun(id) && self.reader(id, member) == Reader::Stale;
+        let (now, silence) = (self.now.steady, self.silence_to_wait_for(id.group, member));
+        let drops = &mut self.live_stock(id.group, member).drops;
+        let pause = match drops.failures(now) {
+            0 if can_move => MOVE_GRACE,
+            0 => 0,
+            failures => 500 << failures.min(6),
+        };
+        match &mut drops.cycle {
+            Cycle::None => drops.cycle = Cycle::Due { at: now + pause, queues: FxHashSet::from_iter([id.queue]) },
+            Cycle::Due { at, queues } => {
+                *at = (now + pause).min(*at);
+                queues.insert(id.queue);
+            }
+            Cycle::Running { until, .. } => return *until = (now + silence).max(*until),
+        }
+        if pause == 0 {
+            self.prompt(id.group, member);
+        }
+    }
+
+    fn prompt(&mut self, group: GroupId, member: MemberId) {
+        let group = &self.state.groups[&group];
+        self.effects.rebalance.push((group.members[&member].address, group.config.name.clone()));
+    }
+
+    /// For a topic on several shards, a client asks one of them at random for the list.
+    fn is_spread(&self, topic: &str) -> bool {
+        self.state.route(topic).is_ok_and(|route| route.placement.0.len() > 1)
+    }
+
+    fn reads_spread_topic(&self, group: GroupId, member: MemberId) -> bool {
+        self.state.groups[&group].members[&member].subscriptions.keys().any(|topic| self.is_spread(topic))
+    }
+
+    /// A client that lost a lock gets none until it has surely dropped that queue. With several shards no count of lists
+    /// proves that, but the end of its commits does.
+    fn silence_to_wait_for(&self, group: GroupId, member: MemberId) -> Millis {
+        if self.has_lapsed(group, member) && self.reads_spread_topic(group, member) { COMMIT_SILENCE } else { 0 }
+    }
+
+    /// Counts one list that the member asks for, and says whether to leave it out.
+    pub(super) fn leaves_out(&mut self, group: GroupId, member: MemberId) -> bool {
+        let (now, silence) = (self.now.steady, self.silence_to_wait_for(group, member));
+        let drops = &mut self.live_stock(group, member).drops;
+        if matches!(drops.cycle, Cycle::Due { at, .. } if at <= now) {
+            let length = Millis::from(drops.failures(now).min(3)) * 1_000;
+            drops.cycle = Cycle::Running { lists: 0, until: now + length.max(silence) };
+            self.expect_restarts(group, member);
+        }
+        let topics = self.state.groups[&group].members[&member].subscriptions.len();
+        let enough = (2 * topics.max(1) + 1) * if self.reads_spread_topic(group, member) { 3 } else { 1 };
+        let drops = &mut self.live_stock(group, member).drops;
+        let Cycle::Running { lists, until } = &mut drops.cycle else { return false };
+        *lists += 1;
+        if *lists < enough {
+            self.prompt(group, member);
+        } else if *until <= now {
+            *drops = Drops { cycle: Cycle::None, failed: drops.failures(now) + 1, ended_at: now };
+            self.forget_lapse(group, member);
+            self.prompt(group, member);
+        }
+        true
+    }
+
+    /// The client is about to drop its other queues too. Java fails to take one again if its listener is running just
+    /// then, and only a queue that is recalled gets a further cycle.
+    fn expect_restarts(&mut self, group: GroupId, member: MemberId) {
+        for id in self.state.lanes_of(group) {
+            if self.state.lane(id).holder() == Some(member) && !self.is_spread(self.state.topic_of(id.queue)) {
+                self.recall_reader(id, member);
+            }
+        }
+    }
+
+    /// Keeps the clients asking that must drop their queues, since their last round may have asked only other shards.
+    pub(in crate::shard) fn remind_to_drop(&mut self) {
+        for group in self.state.groups.values() {
+            for (member, live) in &group.live.members {
+                let due = match live.stock.drops.cycle {
+                    Cycle::None => false,
+                    Cycle::Due { at, .. } => at <= self.now.steady,
+                    Cycle::Running { .. } => true,
+                };
+                if due && live.stock.connected {
+                    self.effects.rebalance.push((group.members[member].address, group.config.name.clone()));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! The queue locks of stock Remoting consumers, which are leases like any other.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::{Reader, SILENCE_LIMIT, StockQueue};
+use crate::{
+    model::Millis,
+    shard::{
+        Change, Result, Turn,
+        group::{GroupId, Member, MemberId},
+        lane::{Hold, LaneId, Lease},
+    },
+};
+
+/// Java 4 delays an unlock by 20 s.
+const LATE_UNLOCK_WITHIN: Millis = 25_000;
+
+/// A client lost a lock without giving it up. Were it granted that queue again, it would go on with its cache.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Lapse {
+    pub(in crate::shard) host: IpAddr,
+    pub(in crate::shard) at: Millis,
+}
+
+/// One spell in which a client has a queue. The next begins when it asks for the queue's progress again.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Tenure {
+    pub number: u32,
+    /// It has pulled since it last took or unlocked the queue.
+    pub pulled: bool,
+    /// Unlocks that concern earlier tenures, and until when they are expected.
+    late_unlocks: u32,
+    late_unlocks_until: Millis,
+}
+
+impl Turn<'_> {
+    pub(super) fn tenure(&mut self, id: LaneId, member: MemberId) -> &mut Tenure {
+        self.live_stock(id.group, member).tenures.entry(id.queue).or_default()
+    }
+
+    pub(super) fn begin_tenure(&mut self, id: LaneId, member: MemberId) {
+        let (now, stock) = (self.now.steady, self.stock_of(id.group, member));
+        let unlocks_late = stock.orderly && stock.library.unlocks_late();
+        let tenure = self.tenure(id, member);
+        tenure.number = tenure.number.wrapping_add(1);
+        // If it never unlocked the queue, that unlock is still to come.
+        if std::mem::take(&mut tenure.pulled) && unlocks_late {
+            tenure.late_unlocks = if now < tenure.late_unlocks_until { tenure.late_unlocks + 1 } else { 1 };
+            tenure.late_unlocks_until = now + LATE_UNLOCK_WITHIN;
+        }
+    }
+
+    /// Grants or renews what it can, and says for each queue whether it did. Without a heartbeat nothing is known of the
+    /// client's filter or start, so it gets nothing.
+    pub fn stock_lock(&mut self, group: &str, client_id: &str, address: SocketAddr, queues: &[StockQueue]) -> Vec<bool> {
+        let known = self.identify(group, client_id, address);
+        let Some((id, member)) = known.filter(|(id, member)| !self.state.groups[id].members[member].subscriptions.is_empty()) else {
+            return vec![false; queues.len()];
+        };
+        let (record, was_shut_out) = (self.state.groups[&id].members[&member].clone(), self.is_shut_out(id, member));
+        if was_shut_out {
+            self.withdraw_refusal(group, &record.name);
+            self.rebalance(id);
+        }
+        self.put_stock(id, Member { address, ..record }, |stock| stock.orderly = true);
+        self.live_stock(id, member).shut_out_until = 0;
+        queues.iter().map(|queue| self.lock_one(id, member, queue).unwrap_or(false)).collect()
+    }
+
+    fn lock_one(&mut self, group: GroupId, member: MemberId, queue: &StockQueue) -> Result<bool> {
+        let id = self.member_lane(group, member, queue)?;
+        if self.stock_of(group, member).broadcasting {
+            return Ok(true);
+        }
+        let lane = self.state.groups[&group].lanes.get(&id.queue);
+        match lane.and_then(|lane| lane.holder()) {
+            Some(holder) if holder != member => return Ok(false),
+            Some(_) => {}
+            None if self.has_lapsed(group, member) => {
+                self.order_drop(id, member);
+                return Ok(false);
+            }
+            None if lane.is_some_and(|lane| !lane.by_hold.out.is_empty()) => return Ok(false),
+            None => {
+                self.begin_for(id, member)?;
+                // It retries in its own memory.
+                self.make_ready(id, |hold| matches!(hold, Hold::Backoff(_) | Hold::Exhausted));
+                self.emit(Change::Granted(id, Lease { member, token: self.state.last_token + 1 }));
+                self.set_reader(id, member, Reader::Starting);
+                self.state.live_lane(id).moved_at = self.now.steady;
+            }
+        }
+        self.state.live_lane(id).renewed_at = self.now.steady;
+        Ok(true)
+    }
+
+    pub fn stock_unlock(&mut self, group: &str, client_id: &str, address: SocketAddr, one_way: bool, queues: &[StockQueue]) {
+        let Some((group, member)) = self.identify(group, client_id, address) else { return };
+        let (mut released, now) = (false, self.now.steady);
+        for queue in queues {
+            let Ok(Some(queue)) = self.existing_queue(queue) else { continue };
+            let id = LaneId { group, queue };
+            let tenure = self.tenure(id, member);
+            if one_way && now < tenure.late_unlocks_until && tenure.late_unlocks > 0 {
+                tenure.late_unlocks -= 1;
+                continue;
+            }
+            tenure.pulled = false;
+            if self.is_begun(id) && self.state.lane(id).holder() == Some(member) {
+                self.live_stock(group, member).drops.excuse(queue);
+                self.emit(Change::Released(id, true));
+                released = true;
+            }
+        }
+        if released {
+            self.rebalance(group);
+        }
+    }
+
+    pub(super) fn lapse_stock_lease(&mut self, id: LaneId, member: MemberId) {
+        self.note_lapse(id);
+        self.emit(Change::Released(id, false));
+        self.emit(Change::Counted { group: id.group, failed_attempts: 0, expired_leases: 1 });
+        let found = self.state.group_mut(id.group);
+        let lease = found.members[&member].lease;
+        // A holder that has been silent for as long is frozen or dead, and the others must not wait for it.
+        let live = found.live_member(member);
+        if live.expires_at + lease.min(SILENCE_LIMIT) / 3 * 2 <= self.now.steady + SILENCE_LIMIT && live.expires_at != 0 {
+            live.expires_at = live.expires_at.min(self.now.steady);
+            self.stock_absent(id.group, member);
+        }
+        self.rebalance(id.group);
+    }
+
+    /// Comes before a lane's lease ends without its holder's knowing.
+    pub(in crate::shard) fn note_lapse(&mut self, id: LaneId) {
+        let Some(holder) = self.stock_holder(id) else { return };
+        self.live_stock(id.group, holder).drops.start_over();
+        if !self.has_lapsed(id.group, holder) {
+            let host = self.state.groups[&id.group].members[&holder].address.ip();
+            let (group, client_id) = self.lapse_key(id.group, holder);
+            self.emit(Change::Lapsed { group, client_id, lapse: Some(Lapse { host, at: self.now.wall }) });
+        }
+    }
+
+    fn lapse_key(&self, group: GroupId, member: MemberId) -> (String, String) {
+        (self.state.groups[&group].config.name.clone(), self.stock_of(group, member).client_id.clone())
+    }
+
+    pub(super) fn has_lapsed(&self, group: GroupId, member: MemberId) -> bool {
+        !self.state.lapses.is_empty() && self.state.lapses.contains_key(&self.lapse_key(group, member))
+    }
+
+    pub(super) fn forget_lapse(&mut self, group: GroupId, member: MemberId) {
+        if self.has_lapsed(group, member) {
+            let (group, client_id) = self.lapse_key(group, member);
+            self.emit(Change::Lapsed { group, client_id, lapse: None });
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Who a stock member is, and whether it is still there.
+//!
+//! Most of its requests carry no client id, so a member is known by the address of its connection.
+
+use std::{collections::BTreeMap, net::SocketAddr};
+
+use super::{LiveStock, Stock, StockCaller, StockQueue};
+use crate::{
+    model::{Millis, Start},
+    shard::{
+        Change, Library, Turn,
+        group::{GroupId, Member, MemberId, Role},
+    },
+};
+
+/// Stock clients send a heartbeat every 30 s.
+pub const SILENCE_LIMIT: Millis = 45_000;
+/// A member whose connection closed stays listed this long, in case it is only reconnecting.
+const RECONNECT_GRACE: Millis = 3_000;
+/// A silent member stays on record this long, so that it can go on without waiting for its next heartbeat.
+const ABSENCE_LIMIT: Millis = 2 * SILENCE_LIMIT;
+
+impl Turn<'_> {
+    pub(super) fn stock_of(&self, group: GroupId, member: MemberId) -> &Stock {
+        self.state.groups[&group].members[&member].stock().expect("it is a stock member")
+    }
+
+    pub(super) fn live_stock(&mut self, group: GroupId, member: MemberId) -> &mut LiveStock {
+        &mut self.state.group_mut(group).live_member(member).stock
+    }
+
+    pub(super) fn stock_member(&self, group: &str, address: SocketAddr) -> Option<(GroupId, MemberId)> {
+        let group = self.state.group_id(group).ok()?;
+        Some((group, *self.state.groups[&group].stock_ids.get(&address)?))
+    }
+
+    fn is_connected(&self, group: GroupId, member: MemberId) -> bool {
+        self.state.groups[&group].live.members.get(&member).is_some_and(|live| live.stock.connected)
+    }
+
+    /// The member that a named client is, if it is on record. Two live connections with one client id are two members.
+    pub(super) fn identify(&self, group: &str, client_id: &str, address: SocketAddr) -> Option<(GroupId, MemberId)> {
+        let id = self.state.group_id(group).ok()?;
+        let group = &self.state.groups[&id];
+        let has_id = |member: &Member| member.stock().is_some_and(|stock| stock.client_id == client_id);
+        if let Some(&known) = group.stock_ids.get(&address).filter(|known| has_id(&group.members[known])) {
+            return Some((id, known));
+        }
+        let mut namesakes: Vec<_> = group.members.iter().filter(|(_, member)| !client_id.is_empty() && has_id(member)).collect();
+        if namesakes.iter().any(|(_, member)| member.is_present()) {
+            namesakes.retain(|(_, member)| member.is_present());
+        }
+        let [(&only, member)] = namesakes[..] else { return None };
+        (member.address.ip() == address.ip() && !self.is_connected(id, only)).then_some((id, only))
+    }
+
+    /// The record of a client, or a new one under a name that is free.
+    pub(super) fn record_for(&self, group: &str, client_id: &str, caller: StockCaller) -> Member {
+        let StockCaller { address, library } = caller;
+        if let Some((group, known)) = self.identify(group, client_id, address) {
+            return Member { address, ..self.state.groups[&group].members[&known].clone() };
+        }
+        let first = if client_id.is_empty() { address.to_string() } else { client_id.into() };
+        let taken = |name: &String| self.state.group_id(group).is_ok_and(|id| self.state.groups[&id].member_ids.contains_key(name));
+        let mut names = std::iter::once(first.clone()).chain((2..).map(|count| format!("{first} #{count}")));
+        let name = names.find(|name| !taken(name)).expect("there are names without end");
+        let role = Role::Stock(Stock { client_id: client_id.into(), library, ..Stock::default() });
+        Member { name, role, address, subscriptions: BTreeMap::new(), lease: library.lease() }
+    }
+
+    /// The member behind a request about one queue. Some clients reconnect and do not name themselves for 20 s, so an
+    /// unknown connection is taken for a disconnected reader on its host, unless a stale client could be behind it.
+    pub(super) fn caller(&mut self, group: &str, queue: &StockQueue, address: SocketAddr) -> Option<(GroupId, MemberId)> {
+        if let Some((id, member)) = self.stock_member(group, address) {
+            if self.stock_of(id, member).present {
+                self.heard(id, member);
+            }
+            return Some((id, member));
+        }
+        let id = self.state.group_id(group).ok()?;
+        let found = &self.state.groups[&id];
+        let lane = found.lanes.get(&self.existing_queue(queue).ok()??)?;
+        let is_away = |member: &MemberId| {
+            found.members[member].stock().is_some() && found.members[member].address.ip() == address.ip() && !self.is_connected(id, *member)
+        };
+        let member = lane.holder().into_iter().chain(lane.in_step.iter().rev().copied()).find(is_away)?;
+        let client_id = &self.stock_of(id, member).client_id;
+        let lapses = self.state.lapses.range((group.to_owned(), String::new())..);
+        let mut lapses = lapses.take_while(|((lapsed_in, _), _)| lapsed_in == group);
+        if lapses.any(|((_, other), lapse)| other != client_id && lapse.host == address.ip()) {
+            return None;
+        }
+        let until = self.now.steady + SILENCE_LIMIT / 2;
+        let live = self.state.group_mut(id).live_member(member);
+        live.expires_at = live.expires_at.max(until);
+        Some((id, member))
+    }
+
+    /// Records a member as present, changed by `change`, and tells the others if that alters their shares.
+    pub(super) fn put_stock(&mut self, group: GroupId, mut member: Member, change: impl FnOnce(&mut Stock)) -> MemberId {
+        if let Role::Stock(stock) = &mut member.role {
+            stock.present = true;
+            change(stock);
+        }
+        let found = &self.state.groups[&group];
+        let before = found.member_ids.get(&member.name).map(|id| &found.members[id]);
+        let alters_shares = before.is_none_or(|before| !before.is_present() || before.subscriptions != member.subscriptions);
+        if alters_shares {
+            self.reshare(group, &member);
+        }
+        let id = self.put_member(group, member);
+        self.heard(group, id);
+        if alters_shares {
+            self.rebalance(group);
+        }
+        id
+    }
+
+    fn heard(&mut self, group: GroupId, id: MemberId) {
+        let live = self.state.group_mut(group).live_member(id);
+        (live.expires_at, live.stock.connected) = (self.now.steady + SILENCE_LIMIT, true);
+    }
+
+    /// A stock member's client, and where that asks to start.
+    pub fn stock_library(&self, group: &str, member: &str) -> Option<(Library, Option<Start>)> {
+        let group = &self.state.groups[&self.state.group_id(group).ok()?];
+        group.members[group.member_ids.get(member)?].stock().map(|stock| (stock.library, stock.start))
+    }
+
+    pub fn stock_unregister(&mut self, group: &str, address: SocketAddr) {
+        self.forget_applicant(group, address);
+        if let Some((group, id)) = self.stock_member(group, address) {
+            self.forget_lapse(group, id);
+            self.state.group_mut(group).live_member(id).expires_at = 0;
+            self.stock_absent(group, id);
+        }
+    }
+
+    /// A closed connection does not prove that its consumers have stopped, so their leases run on.
+    pub fn stock_disconnected<'g>(&mut self, groups: impl IntoIterator<Item = &'g str>, address: SocketAddr) {
+        self.live.connections.remove(&address);
+        for group in groups {
+            if let Some((group, id)) = self.stock_member(group, address) {
+                let live = self.state.group_mut(group).live_member(id);
+                (live.stock.connected, live.expires_at) = (false, live.expires_at.min(self.now.steady + RECONNECT_GRACE));
+            }
+        }
+    }
+
+    /// Takes a member off the list. Its record goes once no lease depends on it, and it is unlikely to return.
+    pub(in crate::shard) fn stock_absent(&mut self, group: GroupId, id: MemberId) {
+        let found = &self.state.groups[&group];
+        let expires_at = found.live.members.get(&id).map_or(0, |live| live.expires_at);
+        let stays = (expires_at != 0 && self.now.steady < expires_at + ABSENCE_LIMIT) || found.holds_a_lease(id);
+        if found.members[&id].is_present() {
+            self.withdraw_member(group, id, |_| ());
+        }
+        if !stays {
+            self.emit(Change::MemberGone { group, id, at: self.now.wall });
+        }
+    }
+
+    /// Records a member as absent, changed by `change`.
+    pub(super) fn withdraw_member(&mut self, group: GroupId, id: MemberId, change: impl FnOnce(&mut Member)) {
+        let before = self.state.groups[&group].members[&id].clone();
+        let mut member = before.clone();
+        if let Role::Stock(stock) = &mut member.role {
+            stock.present = false;
+        }
+        change(&mut member);
+        if member != before {
+            self.reshare(group, &before);
+            self.emit(Change::Member { group, id, member });
+            self.live_stock(group, id).connected = false;
+            self.rebalance(group);
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Stock Remoting consumers, as an adapter over the general rules.
+//!
+//! These clients share queues out among themselves, keep a cache and an offset for each, and report progress as a bare
+//! number. None of that is taken on trust. The broker keeps a [`Reader`] for each member and queue, which says what it
+//! has given that member, and a commit can settle only that. A client that is out of step is made to drop its queues.
+
+mod admission;
+mod dropping;
+mod give_up;
+mod library;
+mod locks;
+mod members;
+mod offsets;
+mod pull;
+mod reader;
+mod seeks;
+mod shares;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
+
+pub use admission::StockConsumer;
+pub use library::Library;
+pub use locks::Lapse;
+pub(super) use members::SILENCE_LIMIT;
+pub use pull::{Pull, Pulled};
+pub(super) use reader::Reader;
+use rustc_hash::FxHashMap;
+
+use crate::model::{Millis, Offset, QueueId, QueueNumber, Start};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(super) struct Stock {
+    /// The member's name too, unless an earlier member has the same id. Empty for a pull consumer that assigns itself
+    /// its queues, and so takes no part in the sharing.
+    pub client_id: String,
+    /// False once it has left, fallen silent or unsubscribed. It stays on record until its leases end.
+    pub present: bool,
+    /// It has asked for a lock, which is the only sign of an orderly listener.
+    pub orderly: bool,
+    pub broadcasting: bool,
+    pub start: Option<Start>,
+    pub library: Library,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct LiveStock {
+    /// It has spoken on its connection since this leader took over, and has not closed it.
+    connected: bool,
+    /// It was refused for being concurrent, so until this time the others must not leave it a share.
+    /// Without a share it asks for nothing, so only time can let it try again.
+    shut_out_until: Millis,
+    drops: dropping::Drops,
+    tenures: FxHashMap<QueueId, locks::Tenure>,
+    seeks: FxHashMap<QueueId, seeks::Seeks>,
+}
+
+/// What the leader remembers of a connection, apart from its members.
+#[derive(Default)]
+pub(super) struct Connection {
+    /// By group: the consumers that were refused, and are let in as soon as they can be.
+    applicants: BTreeMap<String, admission::Applicant>,
+    /// The groups in which its heartbeats have named a pull consumer.
+    pulling: BTreeSet<String>,
+    /// The last answer about an offset, for each queue that it has not pulled from since.
+    looked_up: FxHashMap<QueueId, Offset>,
+}
+
+/// Who makes a request, as far as the request itself shows.
+#[derive(Debug, Clone, Copy)]
+pub struct StockCaller {
+    pub address: SocketAddr,
+    pub library: Library,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct StockQueue {
+    pub topic: String,
+    pub queue: QueueNumber,
+}

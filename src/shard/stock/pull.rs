@@ -1,0 +1,238 @@
+//! Pulls of stock Remoting consumers, fenced by the lease and by each member's [`Reader`].
+
+use std::{net::SocketAddr, ops::Range};
+
+use super::{Reader, StockCaller, StockQueue, reader::Window};
+use crate::{
+    model::{
+        IndexEntry, MessageModel, Offset, QueueId, Refusal,
+        RefusalKind::{NoTopic, Stale},
+        TagFilter, Token, limits, names,
+    },
+    shard::{
+        Change, Result, SCAN_BUDGET, Turn,
+        group::{GroupId, MemberId},
+        lane::{Hold, LaneId},
+        progress::{Allowance, unit_of},
+        retries::Addressee,
+    },
+};
+
+#[derive(Debug, Clone)]
+pub struct Pull {
+    pub group: String,
+    pub from: StockQueue,
+    pub offset: Offset,
+    pub max_messages: usize,
+    pub max_bytes: u64,
+    /// `None` if the client leaves it to its heartbeat.
+    pub filter: Option<TagFilter>,
+    /// Whether it comes from Java's lite pull consumer.
+    pub lite: bool,
+    /// What the first try of a pull that waits has returned as [`Pulled::tenure`].
+    pub tenure: Option<u32>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Pulled {
+    pub queue: QueueId,
+    /// `None` if the caller is only looking.
+    pub group: Option<GroupId>,
+    pub messages: Vec<(Offset, IndexEntry)>,
+    pub next: Offset,
+    /// The client must drop what it has fetched, and go on from `next`.
+    pub moved: bool,
+    pub bounds: Range<Offset>,
+    /// The lease under which a holder gets the messages.
+    pub token: Option<Token>,
+    pub tenure: Option<u32>,
+}
+
+impl Pulled {
+    fn moved_to(self, next: Offset) -> Self {
+        Self { next, moved: true, ..self }
+    }
+}
+
+fn must_start_over(id: LaneId) -> Refusal {
+    Stale.because(format!("this consumer must drop queue {} and take it again from the group's progress", id.queue.number))
+}
+
+fn holds_no_lock(group: &str, queue: &StockQueue) -> Refusal {
+    Stale.because(format!("group {group} keeps order, and this consumer does not hold the lock on queue {}", queue.queue))
+}
+
+impl Turn<'_> {
+    pub fn stock_pull(&mut self, pull: &Pull, caller: StockCaller) -> Result<Pulled> {
+        let known = self.puller(pull, caller)?;
+        self.check_admitted(&pull.group, caller.address)?;
+        let Some((group, member)) = known else { return self.peek(pull) };
+        let id = self.member_lane(group, member, &pull.from)?;
+        let (found, stock) = (&self.state.groups[&group], self.stock_of(group, member));
+        let lease = found.lanes.get(&id.queue).and_then(|lane| lane.lease);
+        let token = lease.filter(|lease| lease.member == member).map(|lease| lease.token);
+        let pulled = Pulled { group: Some(group), token, ..self.nothing(id.queue, pull) };
+        if stock.broadcasting {
+            return self.broadcast(id, member, pull, pulled);
+        }
+        if token.is_none() && (lease.is_some() || stock.orderly || found.keeps_order()) {
+            if !stock.orderly {
+                return Err(self.shut_out(group, member));
+            } else if self.has_lapsed(group, member) {
+                self.insist_on_drop(id, member);
+            }
+            return Err(holds_no_lock(&pull.group, &pull.from));
+        }
+        if pull.filter.as_ref().is_some_and(|filter| !filter.is_everything() && filter != self.state.filter_of(id)) {
+            return Err(Stale.because("the pull has another filter than the consumer's last heartbeat"));
+        }
+        let waits = token.is_none() && !self.is_retry_queue(id.queue) && !self.is_served(group, member, &pull.from.topic);
+        match (self.seeks(id, member), waits) {
+            (true, true) => Ok(pulled),
+            (true, false) => match self.seek(id, member, pull.offset, caller.address)? {
+                Ok(window) => self.give(id, member, window, pull, pulled),
+                Err(next) => Ok(pulled.moved_to(next)),
+            },
+            (false, _) => self.follow(id, member, (pull, caller.address), waits, pulled),
+        }
+    }
+
+    fn nothing(&self, queue: QueueId, pull: &Pull) -> Pulled {
+        let (messages, bounds) = (Vec::new(), self.bounds(queue));
+        Pulled { queue, group: None, messages, next: pull.offset, moved: false, bounds, token: None, tenure: None }
+    }
+
+    /// A pull that brings its own filter needs no membership, and leaves no trace. That is how tools look at messages.
+    fn peek(&mut self, pull: &Pull) -> Result<Pulled> {
+        self.state.route(&pull.from.topic)?;
+        let group = self.state.group_id(&pull.group).ok().map(|id| &self.state.groups[&id]);
+        let broadcasts = group.is_some_and(|group| group.model == MessageModel::Broadcasting);
+        if !broadcasts && group.is_some_and(|group| group.keeps_order()) {
+            return Err(holds_no_lock(&pull.group, &pull.from));
+        } else if !broadcasts && pull.filter.is_none() {
+            return Err(Stale.because(format!("group {} has had no heartbeat from this consumer", names::quoted(&pull.group))));
+        } else if group.is_some() {
+            self.check_topics(&pull.group, [pull.from.topic.as_str()])?;
+        }
+        let queue = self.existing_queue(&pull.from)?.ok_or_else(|| NoTopic.because("the topic has had no message yet"))?;
+        let pulled = self.nothing(queue, pull);
+        if group.is_some_and(|group| group.config.paused) {
+            return Ok(pulled);
+        }
+        self.read_freely(pull, pull.offset, pull.filter.as_ref().unwrap_or(TagFilter::everything()), pulled)
+    }
+
+    fn broadcast(&mut self, id: LaneId, member: MemberId, pull: &Pull, pulled: Pulled) -> Result<Pulled> {
+        let first = !self.tenure(id, member).pulled;
+        let group = &self.state.groups[&id.group];
+        if group.config.paused {
+            return Ok(pulled);
+        }
+        // A new client starts at the queue's end. While the group goes over to broadcasting, that would leave a gap.
+        let shares = group.model == MessageModel::Clustering || self.now.steady < group.live.shared_until;
+        let shared = (first && shares && self.is_begun(id)).then(|| self.stock_resume_at(id).max(pulled.bounds.start));
+        let own = group.members[&member].subscriptions.get(&pull.from.topic);
+        let filter = pull.filter.as_ref().or(own).unwrap_or(TagFilter::everything()).clone();
+        let pulled = self.read_freely(pull, shared.map_or(pull.offset, |shared| shared.min(pull.offset)), &filter, pulled)?;
+        self.tenure(id, member).pulled = true;
+        Ok(pulled)
+    }
+
+    /// For a caller that keeps its own progress.
+    fn read_freely(&mut self, pull: &Pull, from: Offset, filter: &TagFilter, pulled: Pulled) -> Result<Pulled> {
+        let possible = from.clamp(pulled.bounds.start, pulled.bounds.end);
+        if possible != from {
+            return Ok(pulled.moved_to(possible));
+        }
+        let picked = self.pick(pulled.queue, from, allowance(pull), |_, entry| filter.wants_hash(entry.traits.tag))?;
+        self.effects.unfinished |= picked.next - from >= SCAN_BUDGET;
+        Ok(Pulled { messages: picked.messages, next: picked.next, ..pulled })
+    }
+
+    /// For a listener, which must follow the group's progress. One that `waits` is given nothing for now.
+    fn follow(&mut self, id: LaneId, member: MemberId, (pull, address): (&Pull, SocketAddr), waits: bool, pulled: Pulled) -> Result<Pulled> {
+        let tenure = self.tenure(id, member);
+        // The client has dropped the queue since it made this pull, and would take any answer's offset for handled.
+        if pull.tenure.is_some_and(|number| number != tenure.number) {
+            return Err(must_start_over(id));
+        }
+        tenure.pulled = true;
+        let pulled = Pulled { tenure: Some(tenure.number), ..pulled };
+        let looked_up = self.take_look_up(address, id.queue);
+        self.begin_for(id, member)?;
+        self.fix_start(id, pull.offset, looked_up)?;
+        let progress = self.stock_resume_at(id);
+        let window = match self.reader(id, member) {
+            Reader::Reading(window) if pull.offset <= window.next.max(progress) => {
+                if window.exact { window } else { Window::at(pull.offset.max(progress)) }
+            }
+            Reader::Starting if pull.offset <= progress => Window::at(progress),
+            Reader::Moved { to, address: told } if (to, told) == (pull.offset, address) && to <= progress => Window::at(progress),
+            Reader::Recalled { .. } => {
+                self.insist_on_drop(id, member);
+                return Err(must_start_over(id));
+            }
+            _ => return self.correct(id, member, address, pulled.moved_to(progress)),
+        };
+        if waits { Ok(pulled) } else { self.give(id, member, window, pull, pulled) }
+    }
+
+    /// Answers the pull of a listener that is out of step.
+    fn correct(&mut self, id: LaneId, member: MemberId, address: SocketAddr, moved: Pulled) -> Result<Pulled> {
+        let (library, now) = (self.stock_of(id.group, member).library, self.now.steady);
+        let was_stale = self.reader(id, member) == Reader::Stale;
+        let drops = &mut self.live_stock(id.group, member).drops;
+        let last_resort = drops.are_ignored(now);
+        if !library.can_be_moved() && !last_resort {
+            self.set_reader(id, member, Reader::Stale);
+            self.insist_on_drop(id, member);
+            return Err(must_start_over(id));
+        }
+        if library.drops_when_moved() || last_resort {
+            drops.excuse(id.queue);
+        } else if was_stale {
+            self.insist_on_drop(id, member);
+        }
+        self.set_reader(id, member, Reader::Moved { to: moved.next, address });
+        Ok(moved)
+    }
+
+    /// Extends a member's window.
+    fn give(&mut self, id: LaneId, member: MemberId, window: Window, pull: &Pull, pulled: Pulled) -> Result<Pulled> {
+        let lane = self.state.lane(id);
+        if lane.is_rewound() && !lane.by_hold.out.is_empty() {
+            return Ok(pulled);
+        } else if lane.is_rewound() {
+            self.emit(Change::Rewound(id, false));
+        }
+        if self.state.lane(id).is_held_up() {
+            self.make_ready(id, |hold| matches!(hold, Hold::Backoff(_) | Hold::Exhausted));
+        }
+        if self.state.groups[&id.group].config.paused {
+            self.set_reader(id, member, Reader::Reading(window));
+            return Ok(pulled);
+        }
+        let (lane, ordering, filter) = (self.state.lane(id), self.ordering_of(id), self.state.filter_of(id));
+        let seeks = self.seeks(id, member);
+        let topics = self.is_retry_queue(id.queue).then(|| self.served_topics(id.group, member));
+        let from = if seeks { pull.offset } else { pull.offset.max(self.stock_resume_at(id)) };
+        let picked = self.pick(id.queue, from, allowance(pull), |offset, entry| {
+            let key = unit_of(ordering, offset, entry);
+            let is_due = || lane.is_unsettled(key, offset) && lane.open.get(&key).is_none_or(|open| !open.hold.is_set_aside());
+            let is_ours = |topics: &Vec<String>| self.addressee(id, offset, |origin| topics.iter().any(|topic| topic == origin)) == Addressee::This;
+            filter.wants_hash(entry.traits.tag) && ((seeks && offset >= pulled.bounds.start) || is_due()) && topics.as_ref().is_none_or(is_ours)
+        })?;
+        // Were the parking lost with this leader, the member's commits would pass that key's later messages.
+        self.effects.awaits_commit |= lane.by_hold.parked > 0;
+        self.effects.unfinished |= picked.next - from >= SCAN_BUDGET;
+        self.set_reader(id, member, Reader::Reading(Window { next: window.next.max(picked.next), ..window }));
+        Ok(Pulled { messages: picked.messages, next: picked.next, ..pulled })
+    }
+}
+
+fn allowance(pull: &Pull) -> Allowance {
+    Allowance {
+        messages: pull.max_messages.clamp(1, limits::BATCH_MESSAGES),
+        bytes: pull.max_bytes.clamp(1, limits::REPLY_BYTES as u64),
+    }
+}

@@ -1,0 +1,165 @@
+//! Where one stock member stands with one queue, and so what its offsets are worth.
+
+use std::net::SocketAddr;
+
+use crate::{
+    model::{Millis, Offset},
+    shard::{
+        Change, Result, Turn,
+        group::MemberId,
+        lane::{Hold, LaneId},
+    },
+};
+
+/// A recalled holder's commits count for this long. After that it is made to start over by any means.
+const RECALL_LIMIT: Millis = 5_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reader {
+    /// It has nothing of the queue. It is in step if its first pull is not past the group's progress.
+    Starting,
+    Reading(Window),
+    /// It must drop the queue and gets no more of it, but its commits still count.
+    Recalled { window: Window, since: Millis },
+    /// Its pull on this connection was answered with where to go on.
+    Moved { to: Offset, address: SocketAddr },
+    /// Its cache and its offset may be wrong, so nothing that it reports counts until it starts over.
+    Stale,
+}
+
+/// The member has been given every message in `from..next` that was unsettled, wanted and not parked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Window {
+    pub from: Offset,
+    pub next: Offset,
+    /// False if an earlier leader served the member. Until its next pull, `next` is then only the most it can have got.
+    pub exact: bool,
+}
+
+impl Window {
+    pub fn at(offset: Offset) -> Self {
+        Self { from: offset, next: offset, exact: true }
+    }
+}
+
+impl Reader {
+    pub(super) fn window(self) -> Option<Window> {
+        match self {
+            Self::Reading(window) | Self::Recalled { window, .. } => Some(window),
+            Self::Starting | Self::Moved { .. } | Self::Stale => None,
+        }
+    }
+}
+
+impl Turn<'_> {
+    pub(super) fn reader(&self, id: LaneId, member: MemberId) -> Reader {
+        let lane = self.state.lane(id);
+        lane.live.readers.get(&member).copied().unwrap_or_else(|| {
+            if lane.in_step.contains(&member) {
+                Reader::Reading(Window { from: 0, next: self.state.queue(id.queue).live_inherited, exact: false })
+            } else if lane.is_rewound() {
+                Reader::Stale
+            } else {
+                Reader::Starting
+            }
+        })
+    }
+
+    pub(super) fn set_reader(&mut self, id: LaneId, member: MemberId, reader: Reader) {
+        let in_step = reader.window().is_some();
+        if in_step != self.state.lane(id).in_step.contains(&member) {
+            self.emit(Change::InStep(id, member, in_step));
+        }
+        self.state.live_lane(id).readers.insert(member, reader);
+    }
+
+    /// Where a stock consumer goes on. It retries in its own memory, so only parked keys are kept from it.
+    pub(super) fn stock_resume_at(&self, id: LaneId) -> Offset {
+        let lane = self.state.lane(id);
+        let held_up = lane.is_held_up().then(|| lane.open.iter().filter(|(_, open)| !open.hold.is_set_aside()));
+        held_up.into_iter().flatten().map(|(key, open)| lane.lowest_of(*key, open)).fold(self.resume_at(id), Offset::min)
+    }
+
+    /// Settles what a member was given below `through`.
+    pub(super) fn settle_given(&mut self, id: LaneId, member: MemberId, through: Offset) -> Result<()> {
+        if self.is_retry_queue(id.queue) {
+            self.settle_copies(id, through, &self.served_topics(id.group, member))
+        } else {
+            self.settle_through(id, through)
+        }
+    }
+
+    pub(in crate::shard) fn stock_holder(&self, id: LaneId) -> Option<MemberId> {
+        self.state.lane(id).holder().filter(|holder| self.state.groups[&id.group].members[holder].stock().is_some())
+    }
+
+    /// Makes a member start over if its next commit could cover an unsettled message that it was not given.
+    pub(super) fn distrust_reader(&mut self, id: LaneId, member: MemberId) {
+        if self.reader(id, member).window().is_none_or(|window| window.next <= self.stock_resume_at(id)) {
+            return;
+        }
+        if self.state.lane(id).holder() == Some(member) {
+            self.restart_stock_holder(id);
+        } else {
+            self.set_reader(id, member, Reader::Stale);
+            self.change_terms(id.group);
+        }
+    }
+
+    pub(in crate::shard) fn distrust_readers(&mut self, id: LaneId) {
+        self.state.lane(id).in_step.clone().into_iter().for_each(|member| self.distrust_reader(id, member));
+    }
+
+    /// Makes a stock holder, if there is one, drop its cache and start again from the lane's progress.
+    pub(in crate::shard) fn restart_stock_holder(&mut self, id: LaneId) {
+        let Some(holder) = self.stock_holder(id) else { return };
+        self.emit(Change::Rewound(id, true));
+        self.ready_redriven(id);
+        self.state.live_lane(id).moved_at = self.now.steady;
+        self.order_drop(id, holder);
+    }
+
+    pub(super) fn ready_redriven(&mut self, id: LaneId) {
+        // Not by `make_ready`, which could part these keys from the record that their dead letters are resolved.
+        if self.state.lane(id).by_hold.redriven > 0 {
+            for key in self.state.lane(id).keys_where(|hold| *hold == Hold::Redriven) {
+                self.emit(Change::Key(id, key, Some(self.state.lane(id).open[&key].with(Hold::Ready))));
+            }
+        }
+    }
+
+    pub(super) fn recall_reader(&mut self, id: LaneId, member: MemberId) {
+        if let Reader::Reading(window) = self.reader(id, member) {
+            self.set_reader(id, member, Reader::Recalled { window, since: self.now.steady });
+            self.change_terms(id.group);
+        }
+    }
+
+    /// Lets stock members go back for the keys that a redrive or a discard has freed. A holder first reports what it has
+    /// handled, so that nothing else comes twice.
+    pub(in crate::shard) fn fetch_freed_keys(&mut self, id: LaneId) {
+        let Some(holder) = self.stock_holder(id) else { return self.distrust_readers(id) };
+        match self.reader(id, holder) {
+            Reader::Reading(_) => {
+                self.recall_reader(id, holder);
+                self.order_drop(id, holder);
+            }
+            Reader::Recalled { .. } => {}
+            Reader::Starting | Reader::Moved { .. } | Reader::Stale => self.ready_redriven(id),
+        }
+    }
+
+    /// Ends a stock holder's lease or recall when its time is up, and takes up a recall that an earlier leader began.
+    pub(in crate::shard) fn watch_stock_holder(&mut self, id: LaneId) {
+        let Some(holder) = self.stock_holder(id) else { return };
+        let (lane, now) = (self.state.lane(id), self.now.steady);
+        if lane.live.renewed_at + self.state.groups[&id.group].members[&holder].lease <= now {
+            self.lapse_stock_lease(id, holder);
+        } else if matches!(self.reader(id, holder), Reader::Recalled { since, .. } if since + RECALL_LIMIT <= now) {
+            self.emit(Change::Rewound(id, true));
+            self.ready_redriven(id);
+        } else if lane.by_hold.redriven > 0 {
+            self.fetch_freed_keys(id);
+        }
+    }
+}
