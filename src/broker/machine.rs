@@ -188,7 +188,7 @@ impl Machine {
                             applied.state.stored(&stamp, bytes.len() as u32);
                             index.push(&stamp, store::Entry::payload_position(span.start) + at as u64, bytes.len());
                             if let Some(resends) = resends.as_mut().filter(|_| stamp.traits.fingerprint != 0) {
-                                resends.insert(stamp.traits.fingerprint, stamp.offset);
+                                resends.insert(stamp.traits.fingerprint, stamp.queue, stamp.offset);
                             }
                         }
                         Record::Change(change) => {
@@ -236,7 +236,8 @@ fn recall_resends(store: &Store, checkpoint: &Checkpoint, state: &State) -> stor
             let recent = (first..)
                 .zip(&entries)
                 .filter(|(_, entry)| entry.traits.fingerprint != 0 && since.contains(&entry.traits.stored_at));
-            found.extend(recent.map(|(offset, entry)| (entry.position, entry.traits.fingerprint, offset)));
+            found
+                .extend(recent.map(|(offset, entry)| (entry.position, entry.traits.fingerprint, extent.queue, offset)));
             if entries.first().is_some_and(|entry| entry.traits.stored_at < *since.start()) {
                 break;
             }
@@ -245,7 +246,7 @@ fn recall_resends(store: &Store, checkpoint: &Checkpoint, state: &State) -> stor
     }
     found.sort_unstable_by_key(|(position, ..)| *position);
     let mut resends = Resends::default();
-    found.into_iter().for_each(|(_, fingerprint, offset)| resends.insert(fingerprint, offset));
+    found.into_iter().for_each(|(_, fingerprint, queue, offset)| resends.insert(fingerprint, queue, offset));
     Ok(resends)
 }
 

@@ -123,7 +123,7 @@ impl Life {
 
     fn send(&mut self, random: &mut fastrand::Rng) {
         let body: Bytes =
-            std::iter::repeat_with(|| random.u8(..)).take(8).collect::<Vec<_>>().repeat(random.usize(..40)).into();
+            std::iter::repeat_with(|| random.u8(..)).take(8).collect::<Vec<_>>().repeat(random.usize(1..40)).into();
         let properties = Properties::from_pairs([(properties::KEY, &*random.u8(..20).to_string())]).unwrap();
         let messages = [(random.u16(..2), Message { body: body.clone(), properties, ..Message::default() })];
         let place = self.turn(|turn| turn.send(TOPIC, None, &messages)).unwrap()[0].unwrap();
@@ -288,7 +288,7 @@ fn space_is_freed_also_when_retention_has_run_ahead_of_the_checkpoint() {
     let mut life = Life::begin(open(&disk).unwrap(), 1, &Told::default());
     let unread = DeclareTopic { config: TopicConfig::new("unread", 1), replacing: None };
     life.turn(|turn| turn.declare_topic(unread)).unwrap();
-    life.turn(|turn| turn.send("unread", None, &[(0, Message::default())])).unwrap();
+    life.turn(|turn| turn.send("unread", None, &[(0, Message { body: "x".into(), ..Message::default() })])).unwrap();
     for _ in 0..1_000 {
         life.send(&mut random);
         life.append(&disk).unwrap();

@@ -8,7 +8,7 @@ use crate::{
     model::{
         IndexEntry, Offset, Position, QueueId, Refusal, Start, Stored, key_id,
         limits::{self, MIB},
-        properties,
+        lone_key, properties,
     },
     shard::{Handed, Handout, Pull, Pulled, Turn},
     store::Store,
@@ -199,7 +199,7 @@ fn search(
     for first in (offsets.start..end).step_by(4096) {
         for (offset, entry) in (first..).zip(store.entries(queue, first..end.min(first + 4096), start)?) {
             if entry.is_gap()
-                || key.is_some_and(|key| key != entry.traits.key)
+                || key.is_some_and(|key| key != entry.traits.key && (key != 0 || entry.traits.key != lone_key(offset)))
                 || !times.contains(&entry.traits.stored_at)
             {
                 continue;

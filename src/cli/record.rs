@@ -50,6 +50,7 @@ impl Record {
         let mut properties: BTreeMap<_, _> = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
         let [key, go_key, tag, id] =
             [properties::KEY, properties::GO_KEY, properties::TAG, properties::ID].map(|name| properties.remove(name));
+        properties.remove(properties::UNORDERED);
         let text = str::from_utf8(body).ok();
         Self {
             id,

@@ -1,3 +1,5 @@
+use std::io::{self, Error, Read};
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +21,7 @@ pub struct Message {
 }
 
 impl Message {
-    const COMPRESSED: i32 = 0x1;
+    pub const COMPRESSED: i32 = 0x1;
 
     /// The key that orders this message.
     pub fn key(&self) -> Option<&str> {
@@ -39,8 +41,13 @@ impl Message {
         self.body.len() + self.properties.encoded().len() + 64
     }
 
-    /// Refuses a message that is past a limit.
+    /// Refuses a message that is empty or past a limit.
     pub fn check(&self) -> Result<(), Refusal> {
+        if self.body.is_empty() {
+            return Err(Refusal::invalid(
+                "the body is empty, which Java consumers cannot handle; send at least one byte",
+            ));
+        }
         Refusal::past_limit("bytes in a body", self.body.len(), limits::BODY_BYTES)?;
         let properties = self.properties.encoded().len();
         Refusal::past_limit("bytes of properties", properties, limits::PROPERTIES_BYTES)?;
@@ -51,11 +58,24 @@ impl Message {
     }
 
     /// The body as the application gave it. Stock producers compress bodies of 4 KiB and more.
-    pub fn plain_body(&self) -> std::io::Result<Bytes> {
-        use std::io::{Error, Read};
+    pub fn plain_body(&self) -> io::Result<Bytes> {
         if self.system_flag & Self::COMPRESSED == 0 {
             return Ok(self.body.clone());
         }
+        let mut plain = Vec::new();
+        self.inflater()?.read_to_end(&mut plain)?;
+        Refusal::past_limit("bytes in an inflated body", plain.len(), limits::FRAME_BYTES).map_err(Error::other)?;
+        Ok(plain.into())
+    }
+
+    /// Whether the body is marked as compressed and cannot be inflated.
+    pub fn is_falsely_compressed(&self) -> bool {
+        self.system_flag & Self::COMPRESSED != 0
+            && self.inflater().and_then(|mut plain| io::copy(&mut plain, &mut io::sink())).is_err()
+    }
+
+    /// Ends one byte past the limit.
+    fn inflater(&self) -> io::Result<impl Read> {
         let packed = &self.body[..];
         let reader: Box<dyn Read> = match (self.system_flag >> 8) & 0x7 {
             0 | 3 => Box::new(flate2::read::ZlibDecoder::new(packed)),
@@ -63,10 +83,7 @@ impl Message {
             2 => Box::new(ruzstd::decoding::StreamingDecoder::new(packed).map_err(Error::other)?),
             codec => return Err(Error::other(format!("the body is compressed with unknown codec {codec}"))),
         };
-        let mut plain = Vec::new();
-        reader.take(limits::FRAME_BYTES as u64 + 1).read_to_end(&mut plain)?;
-        Refusal::past_limit("bytes in an inflated body", plain.len(), limits::FRAME_BYTES).map_err(Error::other)?;
-        Ok(plain.into())
+        Ok(reader.take(limits::FRAME_BYTES as u64 + 1))
     }
 }
 

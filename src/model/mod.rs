@@ -23,7 +23,7 @@ pub use outcome::Outcome;
 pub use properties::Properties;
 pub use refusal::{Refusal, RefusalKind};
 use serde::{Deserialize, Serialize};
-pub use stamp::{IndexEntry, KeyId, Stamp, Traits, key_id};
+pub use stamp::{IndexEntry, KeyId, Stamp, Traits, key_id, lone_key};
 
 /// A message's place in its queue, counted from 0.
 pub type Offset = u64;

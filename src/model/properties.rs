@@ -25,6 +25,10 @@ pub const TRANSACTION: &str = "TRAN_MSG";
 pub const REPLY_TO: &str = "REPLY_TO_CLIENT";
 /// The host of a gRPC producer.
 pub const BORN_HOST: &str = "__BORNHOST";
+/// On a gRPC message without a message group, which is ordered against no other.
+pub const UNORDERED: &str = "ORDERLY_UNORDERED";
+/// On a delivery to an orderly Java listener: where the message is stored. The client copies it when it gives up.
+pub const PLACE: &str = "ORDERLY_PLACE";
 /// W3C trace context.
 pub const TRACE_PARENT: &str = "traceparent";
 pub const TRACE_STATE: &str = "tracestate";
@@ -40,7 +44,7 @@ pub const DUE: &str = "ORDERLY_DUE";
 
 /// Whether a property steers the broker, and so is not an application's to set.
 pub fn is_reserved(name: &str) -> bool {
-    [KEY, GO_KEY, TAG, ID, TRANSACTION, REPLY_TO].contains(&name) || DELAYS.contains(&name)
+    [KEY, GO_KEY, TAG, ID, TRANSACTION, REPLY_TO, UNORDERED].contains(&name) || DELAYS.contains(&name)
 }
 
 const AFTER_NAME: u8 = 1;

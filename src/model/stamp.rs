@@ -7,6 +7,11 @@ pub fn key_id(key: &[u8]) -> KeyId {
     if key.is_empty() { 0 } else { xxhash_rust::xxh3::xxh3_64(key).max(1) }
 }
 
+/// The key of a message that is ordered against no other. It follows from the offset, so it can be recognised.
+pub fn lone_key(offset: Offset) -> KeyId {
+    xxhash_rust::xxh3::xxh3_64_with_seed(&offset.to_le_bytes(), 1).max(1)
+}
+
 /// What the leader decides about a message before it logs it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Stamp {

@@ -17,6 +17,16 @@ const TARGET: &str = "ORDERLY_TARGET";
 /// The most messages that one tick moves from one level.
 const RELEASE_BATCH: Offset = 512;
 
+fn target_text(target: QueueId) -> String {
+    format!("{}/{}", target.topic.0, target.number)
+}
+
+/// Whether `copy` has the properties with which `message` would wait for `target`.
+pub(super) fn waits_as(copy: &Message, target: QueueId, message: &Message) -> bool {
+    let own = |message: &Message| message.properties.with(&[(TARGET, ""), (properties::DUE, "")]);
+    copy.properties.get(TARGET) == Some(&target_text(target)) && own(copy) == own(message)
+}
+
 impl Turn<'_> {
     pub(super) fn level_delay(&self, level: u64) -> Millis {
         let levels = &self.live.settings.delay_levels;
@@ -58,7 +68,7 @@ impl Turn<'_> {
         )))
     }
 
-    /// Returns its offset among the waiting messages, or `None` if it is a resend.
+    /// Returns its offset among the waiting messages, or `None` if it is waiting already.
     pub(super) fn delay(
         &mut self,
         target: QueueId,
@@ -66,7 +76,13 @@ impl Turn<'_> {
         due: Millis,
         fingerprint: u64,
     ) -> Option<Offset> {
-        let (target, due_text) = (format!("{}/{}", target.topic.0, target.number), due.to_string());
+        let waits = |queue| self.first_copy(queue, fingerprint, message).is_some();
+        let is_new = !self.state.queues_of(names::DELAY_TOPIC).any(waits);
+        is_new.then(|| self.put_off(target, message, due, fingerprint))
+    }
+
+    pub(super) fn put_off(&mut self, target: QueueId, message: &Message, due: Millis, fingerprint: u64) -> Offset {
+        let (target, due_text) = (target_text(target), due.to_string());
         let properties = message.properties.with(&[(TARGET, &target), (properties::DUE, &due_text)]);
         let topic = self.state.topic_ids.get(names::DELAY_TOPIC).copied().unwrap_or_else(|| {
             let placement = Placement(vec![Span { shard: self.state.shard, queues: limits::DELAY_LEVELS as u16 }]);
@@ -74,13 +90,8 @@ impl Turn<'_> {
         });
         let (levels, left) = (&self.live.settings.delay_levels, due.saturating_sub(self.now.wall));
         let number = levels.partition_point(|&level| level <= left).saturating_sub(1) as u16;
-        // A resend that names a time has less of its delay left, and so may belong to another level.
-        if (0..levels.len() as u16)
-            .any(|number| self.first_copy(QueueId { topic, number }, fingerprint, message).is_some())
-        {
-            return None;
-        }
-        self.store(QueueId { topic, number }, &Message { properties, ..message.clone() }, fingerprint)
+        let copy = Message { properties, ..message.clone() };
+        self.store_with(QueueId { topic, number }, &copy, &Facts::of(&copy), fingerprint)
     }
 
     pub(super) fn release_delayed(&mut self) -> Result<()> {
@@ -116,7 +127,7 @@ impl Turn<'_> {
         });
         let Some(target) = target.filter(|target| self.state.topics.contains_key(&target.topic)) else { return };
         match message.properties.parsed(properties::DUE) {
-            Some(due) if due > self.now.wall => self.delay(target, &message, due, 0),
+            Some(due) if due > self.now.wall => Some(self.put_off(target, &message, due, 0)),
             _ => {
                 let spent = [TARGET, properties::DUE].into_iter().chain(properties::DELAYS).map(|name| (name, ""));
                 self.store(

@@ -23,11 +23,13 @@ mod resend;
 mod retention;
 mod room;
 mod send;
+mod senders;
 mod settle;
 mod state;
 mod stock_locks;
 mod stock_members;
 mod stock_pull;
+mod stock_send;
 #[cfg(test)]
 pub mod tests;
 mod traffic;
@@ -42,6 +44,7 @@ pub use dispatch::{Handed, Handout};
 pub use group::{GroupId, Library};
 pub use resend::{RESEND_WINDOW, Resends};
 pub use room::Room;
+pub use senders::{Parting, Producer, SLOW_ANSWER};
 pub use state::State;
 pub use stock_members::{StockConsumer, StockQueue};
 pub use stock_pull::{Pull, Pulled};
@@ -132,6 +135,7 @@ struct Live {
     version: Version,
     room: Room,
     routes_seen: traffic::KeyRoutes,
+    senders: senders::Senders,
     ticked_at: Millis,
 }
 
@@ -153,6 +157,7 @@ impl Leader {
         let first = term << 40 | now.steady << 12 & ((1 << 40) - 1);
         let version = Version { shape: first, flow: first };
         let routes_seen = traffic::KeyRoutes::default();
+        let senders = senders::Senders::new(now, state.clock);
         Self {
             state,
             live: Live {
@@ -161,6 +166,7 @@ impl Leader {
                 version,
                 room: Room::ENDLESS,
                 routes_seen,
+                senders,
                 ticked_at: now.steady,
             },
         }

@@ -2,12 +2,12 @@
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Change, RESEND_WINDOW, Result, Sabotage, Turn};
+use super::{Change, RESEND_WINDOW, Result, Sabotage, Turn, resend::with_port};
 use crate::{
     model::{
         Message, Millis, Offset, QueueId, QueueNumber, Refusal,
         RefusalKind::{Busy, Conflict, Full, OutOfSequence, Stale, Unsupported},
-        Stamp, TopicId, Traits, WhenFull, key_id, limits, names, properties, tag_hash,
+        Stamp, TopicId, Traits, WhenFull, key_id, limits, lone_key, names, properties, tag_hash,
     },
     wire::native::{Send, SendNumber},
 };
@@ -16,12 +16,16 @@ use crate::{
 const TRANSACTION_FLAGS: i32 = 0xC;
 const INNER_BATCH_FLAGS: i32 = 0xC0;
 
+/// Where each message of a send is. A delayed one has no place yet.
+pub(super) type Places = Vec<Option<(QueueId, Offset)>>;
+
 /// The properties that sending depends on, from one pass over them.
 #[derive(Default, Clone, Copy)]
 pub(super) struct Facts<'a> {
     pub key: &'a [u8],
     tag: &'a [u8],
-    has_id: bool,
+    pub id: &'a [u8],
+    pub unordered: bool,
     asks_delay: bool,
     unsupported: Option<&'static str>,
 }
@@ -34,7 +38,8 @@ impl<'a> Facts<'a> {
                 _ if name == properties::KEY.as_bytes() && facts.key.is_empty() => facts.key = value,
                 _ if name == properties::GO_KEY.as_bytes() => go_key = go_key.or(Some(value)),
                 _ if name == properties::TAG.as_bytes() && facts.tag.is_empty() => facts.tag = value,
-                _ if name == properties::ID.as_bytes() => facts.has_id = true,
+                _ if name == properties::ID.as_bytes() && facts.id.is_empty() => facts.id = value,
+                _ if name == properties::UNORDERED.as_bytes() => facts.unordered = true,
                 _ if name == properties::TRANSACTION.as_bytes() && value == b"true" => {
                     facts.unsupported = Some("transactional messages")
                 }
@@ -55,7 +60,7 @@ impl<'a> Facts<'a> {
 
     /// Covers the queue, the id and the content. 0 for a message without an id.
     pub fn fingerprint(&self, queue: QueueId, message: &Message) -> u64 {
-        if !self.has_id {
+        if self.id.is_empty() {
             return 0;
         }
         let seed = xxh3_64(&message.body) ^ (u64::from(queue.topic.0) << 16 | u64::from(queue.number));
@@ -63,11 +68,16 @@ impl<'a> Facts<'a> {
     }
 }
 
-struct Checked<'a> {
-    queue: QueueId,
-    message: &'a Message,
-    facts: Facts<'a>,
-    due: Option<Millis>,
+pub(super) struct Checked<'a> {
+    pub queue: QueueId,
+    pub message: &'a Message,
+    pub facts: Facts<'a>,
+    pub due: Option<Millis>,
+}
+
+/// Confirms a match of two fingerprints that cover the content.
+fn is_same(copy: &Message, message: &Message) -> bool {
+    (&copy.body, copy.id()) == (&message.body, message.id())
 }
 
 fn disk_is_full() -> Refusal {
@@ -78,51 +88,34 @@ fn disk_is_full() -> Refusal {
 }
 
 impl Turn<'_> {
-    /// Stores all of `messages` or none, and returns the place of each. A delayed one has no place yet.
+    /// Stores all of `messages` or none. Without a `number`, a message's id and content recognise a resend.
     pub fn send(
         &mut self,
         topic: &str,
         number: Option<SendNumber>,
         messages: &[(QueueNumber, Message)],
-    ) -> Result<Vec<Option<(QueueId, Offset)>>> {
-        Refusal::past_limit("messages in a send", messages.len(), limits::BATCH_MESSAGES)?;
-        Refusal::past_limit(
-            "bytes in a send",
-            messages.iter().map(|(_, message)| message.size()).sum(),
-            limits::SEND_BYTES,
-        )?;
-        if names::is_system_topic(topic) {
-            return Err(Refusal::invalid(format!("only the broker sends to topic {}", names::quoted(topic))));
-        }
-        let topic = self.state.topic_id(topic)?;
+    ) -> Result<Places> {
+        let topic = self.check_send(topic, messages)?;
         let number = number.filter(|_| !self.live.settings.is_sabotaged(Sabotage::NoDedupe));
         if let Some(number) = number
             && let Some(firsts) = self.check_number(number)?
         {
             return Ok(self.places_again(topic, firsts, messages));
         }
-        let checked =
-            messages.iter().map(|(queue, message)| self.check(topic, *queue, message)).collect::<Result<Vec<_>>>()?;
-        let mut places = Vec::with_capacity(checked.len());
+        let all = self.check_each(topic, messages)?;
+        let mut places = Vec::with_capacity(all.len());
         let mut room_checked = false;
         // Resends are looked up before room is asked for, so that a full disk does not refuse what it has stored.
-        for (at, Checked { queue, message, facts, due }) in checked.iter().enumerate() {
+        for (at, checked @ Checked { queue, message, facts, due }) in all.iter().enumerate() {
             let fingerprint = if number.is_some() { 0 } else { facts.fingerprint(*queue, message) };
-            if let Some(offset) = self.first_copy(*queue, fingerprint, message) {
-                places.push(Some((*queue, offset)));
+            if let Some((stamp, _)) = self.latest_for(checked, fingerprint).filter(|(_, copy)| is_same(copy, message)) {
+                places.push(due.is_none().then_some((*queue, stamp.offset)));
                 continue;
             }
             if !std::mem::replace(&mut room_checked, true) {
-                let (bytes, delays) = (
-                    checked[at..].iter().map(|checked| checked.message.size() as u64).sum(),
-                    checked.iter().any(|checked| checked.due.is_some()),
-                );
-                self.check_room(topic, bytes, delays)?;
+                self.check_room(topic, &all[at..])?;
             }
-            places.push(match due {
-                Some(due) => self.delay(*queue, message, *due, fingerprint).and(None),
-                None => Some((*queue, self.store_with(*queue, message, facts, fingerprint))),
-            });
+            places.push(self.accept(checked, fingerprint));
         }
         if let Some(number) = number {
             let mut firsts: Vec<_> = places.iter().flatten().map(|(queue, offset)| (queue.number, *offset)).collect();
@@ -146,6 +139,27 @@ impl Turn<'_> {
         }
         let places = self.send(&request.topic, request.number, &request.messages)?;
         Ok(places.into_iter().map(|place| place.map_or(Send::DELAYED, |(_, offset)| offset)).collect())
+    }
+
+    pub(super) fn check_send(&self, topic: &str, messages: &[(QueueNumber, Message)]) -> Result<TopicId> {
+        Refusal::past_limit("messages in a send", messages.len(), limits::BATCH_MESSAGES)?;
+        Refusal::past_limit(
+            "bytes in a send",
+            messages.iter().map(|(_, message)| message.size()).sum(),
+            limits::SEND_BYTES,
+        )?;
+        if names::is_system_topic(topic) {
+            return Err(Refusal::invalid(format!("only the broker sends to topic {}", names::quoted(topic))));
+        }
+        self.state.topic_id(topic)
+    }
+
+    pub(super) fn check_each<'m>(
+        &self,
+        topic: TopicId,
+        messages: &'m [(QueueNumber, Message)],
+    ) -> Result<Vec<Checked<'m>>> {
+        messages.iter().map(|(queue, message)| self.check(topic, *queue, message)).collect()
     }
 
     fn check<'m>(&self, topic: TopicId, queue: QueueNumber, message: &'m Message) -> Result<Checked<'m>> {
@@ -196,7 +210,7 @@ impl Turn<'_> {
         topic: TopicId,
         mut nexts: Vec<(QueueNumber, Offset)>,
         messages: &[(QueueNumber, Message)],
-    ) -> Vec<Option<(QueueId, Offset)>> {
+    ) -> Places {
         let place = |(number, message): &(QueueNumber, Message)| {
             let delayed = Facts::of(message).asks_delay && !matches!(self.due_time(message), Ok(None));
             let at = nexts.binary_search_by_key(number, |(queue, _)| *queue).ok().filter(|_| !delayed)?;
@@ -207,27 +221,44 @@ impl Turn<'_> {
     }
 
     pub(super) fn forget_producers(&mut self) {
+        self.live.senders.forget_old(self.now.wall);
         let idle_before = self.now.wall.saturating_sub(2 * limits::SEND_TIMEOUT_MAX);
         if self.state.producers.values().any(|producer| producer.at < idle_before) {
             self.emit(Change::ProducersForgotten { idle_before });
         }
     }
 
-    /// Where `queue` already has this message.
-    pub(super) fn first_copy(&self, queue: QueueId, fingerprint: u64, message: &Message) -> Option<Offset> {
+    /// The latest message with this fingerprint, if it is within the window and in one of `queues`.
+    fn latest(&self, queues: impl IntoIterator<Item = QueueId>, fingerprint: u64) -> Option<(Stamp, Message)> {
         if fingerprint == 0 || self.live.settings.is_sabotaged(Sabotage::NoDedupe) {
             return None;
         }
-        self.resends.candidates(fingerprint, self.state.queue(queue).end).find(|&offset| {
-            self.log.read(queue, offset).is_ok_and(|(stamp, first)| {
-                (stamp.traits.fingerprint, &first.message.body, first.message.id())
-                    == (fingerprint, &message.body, message.id())
-                    && first.stored_at + RESEND_WINDOW >= self.now.wall
-            })
+        let hint = self.resends.latest(fingerprint)?;
+        queues.into_iter().find_map(|queue| {
+            let (stamp, stored) = self.log.read(queue, hint.offset_in(queue, self.state.queue(queue).end)?).ok()?;
+            let is_it = with_port(stamp.traits.fingerprint, 0) == with_port(fingerprint, 0);
+            (is_it && stored.stored_at + RESEND_WINDOW >= self.now.wall).then_some((stamp, stored.message))
         })
     }
 
-    fn check_room(&mut self, id: TopicId, bytes: u64, delays: bool) -> Result<()> {
+    /// The latest message with this fingerprint, if it is where `checked` would go.
+    pub(super) fn latest_for(&self, checked: &Checked<'_>, fingerprint: u64) -> Option<(Stamp, Message)> {
+        match checked.due {
+            // A resend that names a time has less of its delay left, and so may belong to another level.
+            Some(_) => self.latest(self.state.queues_of(names::DELAY_TOPIC), fingerprint),
+            None => self.latest([checked.queue], fingerprint),
+        }
+    }
+
+    /// Where `queue` still holds this copy, which the broker has made before.
+    pub(super) fn first_copy(&self, queue: QueueId, fingerprint: u64, message: &Message) -> Option<Offset> {
+        let (stamp, copy) = self.latest([queue], fingerprint)?;
+        (stamp.offset >= self.state.queue(queue).start && is_same(&copy, message)).then_some(stamp.offset)
+    }
+
+    pub(super) fn check_room(&mut self, id: TopicId, messages: &[Checked<'_>]) -> Result<()> {
+        let bytes: u64 = messages.iter().map(|checked| checked.message.size() as u64).sum();
+        let delays = messages.iter().any(|checked| checked.due.is_some());
         if bytes > self.live.room.sends {
             self.live.room.sends = 0;
             return Err(disk_is_full());
@@ -259,14 +290,36 @@ impl Turn<'_> {
         is_new.then(|| self.store_with(queue, message, &Facts::of(message), fingerprint))
     }
 
-    fn store_with(&mut self, queue: QueueId, message: &Message, facts: &Facts<'_>, fingerprint: u64) -> Offset {
-        let stored_at = self.now.wall.max(self.state.clock);
-        let traits = Traits { stored_at, key: key_id(facts.key), tag: tag_hash(facts.tag), fingerprint };
+    /// Stores a message that a producer has sent.
+    pub(super) fn accept(&mut self, checked: &Checked<'_>, fingerprint: u64) -> Option<(QueueId, Offset)> {
+        let Checked { queue, message, facts, due } = checked;
+        let Some(due) = due else { return Some((*queue, self.store_with(*queue, message, facts, fingerprint))) };
+        self.put_off(*queue, message, *due, fingerprint);
+        None
+    }
+
+    /// The time that a message gets if it is stored in this turn.
+    pub fn store_time(&self) -> Millis {
+        self.now.wall.max(self.state.clock)
+    }
+
+    pub(super) fn store_with(
+        &mut self,
+        queue: QueueId,
+        message: &Message,
+        facts: &Facts<'_>,
+        fingerprint: u64,
+    ) -> Offset {
+        let stored_at = self.store_time();
         self.live.version.flow += 1;
         let topic = self.state.topic_mut(queue.topic);
-        let stamp = Stamp { queue, offset: topic.queue_mut(queue.number).end, traits };
+        let offset = topic.queue_mut(queue.number).end;
+        let is_lone = facts.unordered && facts.key.is_empty() && !names::is_system_topic(&topic.config.name);
+        let key = if is_lone { lone_key(offset) } else { key_id(facts.key) };
+        let traits = Traits { stored_at, key, tag: tag_hash(facts.tag), fingerprint };
+        let stamp = Stamp { queue, offset, traits };
         topic.live.count(usize::from(queue.number - topic.first));
-        if traits.key != 0 {
+        if !facts.key.is_empty() {
             topic.live.count_key(traits.key, facts.key, queue.number, self.live.version.flow);
             if let Some(other) = self.live.routes_seen.swap(traits.key, queue) {
                 topic.live.note_split(traits.key, facts.key, [other, queue.number]);
@@ -276,8 +329,8 @@ impl Turn<'_> {
         self.state.stored(&stamp, size);
         self.live.room = self.live.room.less(size.into());
         if fingerprint != 0 {
-            self.resends.insert(fingerprint, stamp.offset);
+            self.resends.insert(fingerprint, queue, offset);
         }
-        stamp.offset
+        offset
     }
 }

@@ -16,13 +16,20 @@ const SPLIT_WINDOWS: u8 = 30;
 
 #[derive(Debug, Clone, Default)]
 pub struct Traffic {
-    /// By queue on this shard, newer window first.
-    sends: Vec<[u64; 2]>,
+    /// By queue on this shard.
+    sends: Vec<Sends>,
     /// Misra-Gries counters: any key with more than one send in `COUNTERS` is among them.
     keys: Vec<Counter>,
     splits: Vec<(KeyId, SplitKey, u8)>,
     /// When a send was last refused for the quota, in windows left to report it.
     pub over_quota: u8,
+}
+
+#[derive(Debug, Clone, Default)]
+struct Sends {
+    /// Newer window first.
+    counts: [u64; 2],
+    total: u64,
 }
 
 #[derive(Debug, Clone)]
@@ -40,9 +47,16 @@ fn text(key: &[u8]) -> String {
 impl Traffic {
     pub fn count(&mut self, local_queue: usize) {
         if self.sends.len() <= local_queue {
-            self.sends.resize(local_queue + 1, [0; 2]);
+            self.sends.resize(local_queue + 1, Sends::default());
         }
-        self.sends[local_queue][0] += 1;
+        let sends = &mut self.sends[local_queue];
+        sends.counts[0] += 1;
+        sends.total += 1;
+    }
+
+    /// How many of a queue's messages this leader has stored.
+    pub fn total(&self, local_queue: usize) -> u64 {
+        self.sends.get(local_queue).map_or(0, |sends| sends.total)
     }
 
     /// `nonce` differs from one send to the next.
@@ -71,7 +85,8 @@ impl Traffic {
     }
 
     pub fn rotate(&mut self) {
-        let counts = self.sends.iter_mut().chain(self.keys.iter_mut().map(|counter| &mut counter.counts));
+        let counts = self.sends.iter_mut().map(|sends| &mut sends.counts);
+        let counts = counts.chain(self.keys.iter_mut().map(|counter| &mut counter.counts));
         counts.for_each(|counts| *counts = [0, counts[0]]);
         self.keys.retain(|counter| counter.counts != [0; 2]);
         self.splits.retain_mut(|(_, _, left)| {
@@ -82,7 +97,7 @@ impl Traffic {
     }
 
     pub fn recent(&self, local_queue: usize) -> u64 {
-        self.sends.get(local_queue).map_or(0, |counts| counts[0] + counts[1])
+        self.sends.get(local_queue).map_or(0, |sends| sends.counts[0] + sends.counts[1])
     }
 
     pub fn hot_keys(&self) -> Vec<HotKey> {

@@ -14,6 +14,8 @@ use crate::model::{
 
 const REPLY_FLAG: i32 = 1;
 const ONE_WAY_FLAG: i32 = 2;
+/// Our own, between replicas: the relay wants an answer, though its client does not.
+const RELAYED_ONE_WAY_FLAG: i32 = 1 << 16;
 /// The RocketMQ release whose protocol we speak: 5.3.3.
 const VERSION: i32 = 479;
 
@@ -89,6 +91,15 @@ impl Frame {
     /// The same request, asking for no reply.
     pub fn one_way(self) -> Self {
         Self { flag: self.flag | ONE_WAY_FLAG, ..self }
+    }
+
+    /// The same request, asking for a reply even if its client does not.
+    pub fn relayed(self) -> Self {
+        Self { flag: if self.is_one_way_for_client() { RELAYED_ONE_WAY_FLAG } else { 0 }, ..self }
+    }
+
+    pub fn is_one_way_for_client(&self) -> bool {
+        self.flag & (ONE_WAY_FLAG | RELAYED_ONE_WAY_FLAG) != 0
     }
 
     pub fn is_reply(&self) -> bool {

@@ -70,6 +70,21 @@ const RECORD_MAGIC: u32 = 0xDAA3_20A7;
 const RECORD_FIXED_BYTES: usize = 91;
 /// The `sysFlag` bits that say a record's hosts are IPv6.
 const IPV6_HOSTS: [i32; 2] = [0x10, 0x20];
+/// The `sysFlag` bits that say whether and how a body is compressed.
+const COMPRESSION: i32 = Message::COMPRESSED | 0x700;
+/// No bytes, in zlib's format.
+const DEFLATED_NOTHING: &[u8] = b"\x78\x9c\x03\x00\x00\x00\x00\x01";
+
+/// A body and `sysFlag` that Java can read. An empty body would stop its queue for good. One that it cannot inflate
+/// it would drop without a word, along with the rest of the reply.
+fn readable_body(message: &Message) -> (&[u8], i32) {
+    let plain = message.system_flag & !COMPRESSION;
+    if message.body.is_empty() {
+        (DEFLATED_NOTHING, plain | Message::COMPRESSED)
+    } else {
+        (&message.body, if message.is_falsely_compressed() { plain } else { message.system_flag })
+    }
+}
 
 fn put_host(out: &mut Vec<u8>, host: SocketAddrV4) {
     out.put_slice(&host.ip().octets());
@@ -85,15 +100,15 @@ pub fn offset_id(host: SocketAddrV4, position: Position) -> MessageId {
 /// Appends one message to a pull reply. `queue` counts within the shard.
 pub fn encode_record(out: &mut Vec<u8>, topic: &str, queue: QueueNumber, host: SocketAddrV4, stored: &Stored) {
     let message = &stored.message;
-    let properties = message.properties.encoded();
-    out.put_u32((RECORD_FIXED_BYTES + message.body.len() + topic.len() + properties.len()) as u32);
+    let (properties, (body, system_flag)) = (message.properties.encoded(), readable_body(message));
+    out.put_u32((RECORD_FIXED_BYTES + body.len() + topic.len() + properties.len()) as u32);
     out.put_u32(RECORD_MAGIC);
-    out.put_u32(crc32fast::hash(&message.body) & 0x7fff_ffff);
+    out.put_u32(crc32fast::hash(body) & 0x7fff_ffff);
     out.put_u32(queue.into());
     out.put_i32(message.flag);
     out.put_u64(stored.offset);
     out.put_u64(stored.position);
-    out.put_i32(message.system_flag & !(IPV6_HOSTS[0] | IPV6_HOSTS[1]));
+    out.put_i32(system_flag & !(IPV6_HOSTS[0] | IPV6_HOSTS[1]));
     out.put_u64(message.born_at);
     // The producer's address is not kept.
     out.put_u64(0);
@@ -101,8 +116,8 @@ pub fn encode_record(out: &mut Vec<u8>, topic: &str, queue: QueueNumber, host: S
     put_host(out, host);
     out.put_u32(message.failures);
     out.put_u64(0);
-    out.put_u32(message.body.len() as u32);
-    out.put_slice(&message.body);
+    out.put_u32(body.len() as u32);
+    out.put_slice(body);
     out.put_u8(topic.len() as u8);
     out.put_slice(topic.as_bytes());
     out.put_u16(properties.len() as u16);
@@ -180,6 +195,35 @@ mod tests {
         }
     }
 
+    fn delivered(body: &[u8], system_flag: i32) -> Message {
+        let message = Message { body: Bytes::copy_from_slice(body), system_flag, ..Message::default() };
+        let (mut reply, stored) = (Vec::new(), Stored { offset: 0, position: 0, stored_at: 0, message });
+        encode_record(&mut reply, "orders", 0, "127.0.0.1:9876".parse().unwrap(), &stored);
+        decode_record(&mut reply.into()).unwrap().message
+    }
+
+    #[test]
+    fn an_empty_body_is_delivered_compressed() {
+        for system_flag in [0, 0x001, 0x201] {
+            let message = delivered(b"", system_flag);
+            assert!(!message.body.is_empty() && message.plain_body().unwrap().is_empty());
+        }
+    }
+
+    #[test]
+    fn a_body_that_cannot_be_inflated_is_delivered_as_plain_bytes() {
+        let mut packed = Vec::new();
+        let mut packer = flate2::read::ZlibEncoder::new(&[7; 9_000][..], flate2::Compression::default());
+        std::io::copy(&mut packer, &mut packed).unwrap();
+        assert_eq!(delivered(&packed, 0x301).system_flag, 0x301);
+        let cut = |bytes| &packed[..packed.len() - bytes];
+        let plain = &b"plain text"[..];
+        for (body, flag) in [(cut(1), 1), (cut(10), 1), (plain, 1), (plain, 0x101), (plain, 0x201), (&packed, 0x701)] {
+            let message = delivered(body, flag);
+            assert_eq!((&message.body[..], message.system_flag), (body, 0));
+        }
+    }
+
     proptest! {
         #[test]
         fn a_batch_is_read_whole_or_refused(items: Vec<(Vec<u8>, Vec<u8>, i32)>, cut in 1usize..22) {
@@ -195,6 +239,7 @@ mod tests {
 
         #[test]
         fn a_record_comes_back_as_written(item: (Vec<u8>, Vec<u8>, i32), offset: u64, position: u64) {
+            prop_assume!(!item.0.is_empty());
             let stored = Stored { offset, position, stored_at: 7, message: message(item) };
             let mut reply = Vec::new();
             encode_record(&mut reply, "orders", 3, "127.0.0.1:9876".parse().unwrap(), &stored);

@@ -243,12 +243,6 @@ def test_a_stopping_broker_answers_parked_pulls(broker):
     assert "stopping" in member.connection.reply(parked).remark
 
 
-def test_a_resend_is_stored_once_but_a_reused_id_with_other_content_is_kept(broker):
-    connection = broker.connect()
-    offsets = [connection.send(body, i="UNIQ_KEY\1same\2").fields["queueOffset"] for body in (b"a", b"b", b"a")]
-    assert offsets == ["10", "11", "10"]
-
-
 @pytest.mark.parametrize("fields", [{"timestamp": -1, "queueId": 70_000}, {"timestamp": "soon"}, {}, {"offset": 5}])
 def test_a_reset_that_is_unclear_moves_nothing(broker, fields):
     broker.group()

@@ -48,7 +48,7 @@ impl Delivery {
 
     /// Every property, with those that hold the key, tag and id.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.stored.message.properties.iter()
+        self.stored.message.properties.iter().filter(|(name, _)| *name != properties::UNORDERED)
     }
 
     /// The producer's W3C `traceparent` and `tracestate`.

@@ -99,6 +99,7 @@ mod tests {
         let plain = || Message::new("body");
         for message in [
             Message::new(vec![0; limits::BODY_BYTES + 1]),
+            Message::new(""),
             plain().with_key(""),
             plain().with_key("k".repeat(limits::KEY_BYTES + 1)),
             plain().with_key("a\u{2}TAGS\u{1}b"),
@@ -115,7 +116,8 @@ mod tests {
 
     #[test]
     fn the_last_value_of_a_property_is_the_one_sent() {
-        let message = Message::new("").with_property("a", "1").with_property("a", "2").encode(MessageId(0xab)).unwrap();
+        let message =
+            Message::new("x").with_property("a", "1").with_property("a", "2").encode(MessageId(0xab)).unwrap();
         assert_eq!(message.properties.get("a"), Some("2"));
         assert_eq!(message.id(), Some("000000000000000000000000000000AB"));
     }

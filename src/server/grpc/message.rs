@@ -39,7 +39,9 @@ pub fn read(message: proto::Message) -> Result<(String, Message), Refusal> {
     let envelope = Envelope { id: header.id, key, tag: header.tag, search_keys: header.search_keys, own };
     let due = header.due_at.map(|at| millis(at.seconds, at.nanos).to_string()).unwrap_or_default();
     // Node.js clients in two containers can make the same id. The host keeps their messages from passing for resends.
-    let properties = envelope.seal(&[(properties::BORN_HOST, &header.born_host), (properties::DELIVER_AT, &due)])?;
+    let host = (properties::BORN_HOST, header.born_host.as_str());
+    let unordered = (properties::UNORDERED, if envelope.key.is_none() { "1" } else { "" });
+    let properties = envelope.seal(&[host, (properties::DELIVER_AT, &due), unordered])?;
     let born_at = header.born_at.map_or(0, |at| millis(at.seconds, at.nanos));
     Ok((envelope.id, Message { body: message.body, properties, born_at, ..Message::default() }))
 }

@@ -48,7 +48,7 @@ impl Relay {
 
     /// Even a one-way request asks for an answer here, so that we know when to forget it.
     pub fn forward(&self, frame: Frame, responder: &Responder) {
-        self.outbox.send(&Frame { encoding: Encoding::Binary, opaque: responder.number as i32, flag: 0, ..frame });
+        self.outbox.send(&Frame { encoding: Encoding::Binary, opaque: responder.number as i32, ..frame.relayed() });
     }
 
     /// Must not be awaited again once it has ended.

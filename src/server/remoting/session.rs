@@ -36,7 +36,7 @@ impl Session {
 
     /// All that the client had sent has been handled.
     pub fn caught_up(&mut self) {
-        self.stock.refused_queues.clear();
+        self.stock.sending.caught_up();
     }
 
     /// Runs `task` for as long as this session lasts.
@@ -48,6 +48,9 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.ended.cancel();
+        if let Some(how) = self.stock.sending.parting() {
+            self.reign.tell(|turn| turn.producer_parted(self.caller.address, how));
+        }
         for group in &self.stock.groups {
             self.reign.tell(|turn| turn.stock_disconnected(group, self.caller.address));
         }

@@ -1,8 +1,10 @@
 //! Resends, quotas and retention.
 
+mod stock;
+
 use super::*;
 use crate::{
-    model::{KeyHash, MessageModel, OnExhausted, Ordering, Quota, RefusalKind, WhenFull},
+    model::{KeyHash, MessageModel, OnExhausted, Ordering, Quota, RefusalKind, WhenFull, key_id, lone_key, names},
     wire::native::{Send, SendNumber},
 };
 
@@ -53,7 +55,7 @@ fn a_numbered_resend_gets_its_first_answer_and_a_gap_is_refused() {
 }
 
 #[test]
-fn a_stock_resend_is_matched_by_id_and_content_within_the_window_even_on_a_full_disk() {
+fn a_visitors_resend_is_matched_by_id_and_content_within_the_window_even_on_a_full_disk() {
     let mut shard = Shard::new(|_| ());
     assert_eq!(
         [("1", "x"), ("1", "y"), ("2", "x"), ("1", "x")].map(|(id, body)| shard.send_with_id(id, body)),
@@ -77,6 +79,47 @@ fn a_timed_message_is_stored_once_though_its_resend_has_less_delay_left() {
     assert_eq!(shard.held(), 0..0);
     (0..20).for_each(|_| shard.wait(1_000));
     assert_eq!(shard.held(), 0..1);
+}
+
+#[test]
+fn a_copy_that_the_broker_makes_is_a_repeat_only_while_the_first_one_waits() {
+    let mut shard = Shard::new(|_| ());
+    let queue = shard.leader.state().queues_of(TOPIC).next().unwrap();
+    let delay = |shard: &mut Shard| {
+        let due = shard.now.wall + 1_000;
+        shard.turn().delay(queue, &message("", "x"), due, 7)
+    };
+    assert_eq!([delay(&mut shard), delay(&mut shard)], [Some(0), None]);
+    // Without compaction, so that the first copy can still be read.
+    shard.now.wall += 1_000;
+    shard.turn().tick();
+    assert_eq!((shard.held(), delay(&mut shard)), (0..1, Some(1)));
+}
+
+#[test]
+fn an_empty_body_is_refused_with_its_whole_send() {
+    let mut shard = Shard::new(|_| ());
+    let refusal = shard.turn().send(TOPIC, None, &[(0, message("a", "x")), (0, message("a", ""))]).unwrap_err();
+    assert_eq!((refusal.kind, shard.held()), (RefusalKind::Invalid, 0..0));
+}
+
+#[test]
+fn an_unordered_message_has_a_key_of_its_own_in_its_topic_alone() {
+    let mut shard = Shard::new(|_| ());
+    let unordered = |key, delay| {
+        let plain = message(key, "x");
+        let properties = plain.properties.with(&[(properties::UNORDERED, "1"), (properties::DELAY_LEVEL, delay)]);
+        (0, Message { properties, ..plain })
+    };
+    let messages = [unordered("", ""), unordered("a", ""), (0, message("", "x")), unordered("", "1")];
+    shard.turn().send(TOPIC, None, &messages).unwrap();
+    let keys = |shard: &Shard, topic| {
+        let queue = shard.leader.state().queues_of(topic).next().unwrap();
+        shard.log.queues[&queue].iter().map(|(stamp, _)| stamp.traits.key).collect::<Vec<_>>()
+    };
+    shard.wait(1_000);
+    assert_eq!(keys(&shard, names::DELAY_TOPIC), [0]);
+    assert_eq!(keys(&shard, TOPIC), [lone_key(0), key_id(b"a"), 0, lone_key(3)]);
 }
 
 #[test]
@@ -175,9 +218,9 @@ fn a_key_in_two_queues_and_a_hot_key_are_reported() {
     let mut shard = Shard::new(|topic| *topic = TopicConfig::new(TOPIC, 2));
     for count in 0..2_000 {
         let key = if count % 2 == 0 { "hot".into() } else { count.to_string() };
-        shard.turn().send(TOPIC, None, &[(0, message(&key, ""))]).unwrap();
+        shard.turn().send(TOPIC, None, &[(0, message(&key, "x"))]).unwrap();
     }
-    shard.turn().send(TOPIC, None, &[(1, message("hot", ""))]).unwrap();
+    shard.turn().send(TOPIC, None, &[(1, message("hot", "x"))]).unwrap();
     let topic = shard.report().topics.remove(0);
     assert_eq!(
         (&*topic.hot_keys[0].key, &*topic.split_keys[0].key, topic.split_keys[0].queues),

@@ -4,6 +4,7 @@
 
 mod members;
 mod mqadmin;
+mod producer;
 mod progress;
 mod pull;
 mod routes;
@@ -37,8 +38,7 @@ type Result<T> = std::result::Result<T, Refusal>;
 pub struct Conversation {
     /// The groups that it has spoken for.
     pub groups: BTreeSet<String>,
-    /// Queues for which a send was refused. Sends that were already behind it are refused too, so that none leaves a gap.
-    pub refused_queues: Vec<(String, QueueNumber)>,
+    pub sending: producer::Sending,
     listening: Option<Box<dyn Send + Sync>>,
 }
 
@@ -93,7 +93,10 @@ pub fn handle(session: &mut Session, frame: &Frame, rights: &Rights, responder: 
             progress::look_up(&mut call)
         }
         code::HEARTBEAT => members::heartbeat(&mut call),
-        code::UNREGISTER => members::unregister(&mut call),
+        code::UNREGISTER => {
+            send::unregister(&mut call);
+            members::unregister(&mut call)
+        }
         code::LIST_MEMBERS => members::list(&mut call),
         code::LOCK | code::UNLOCK => members::lock_or_unlock(&mut call),
         code::ROUTE | code::CLUSTER | code::LIST_TOPICS => routes::answer(&mut call),

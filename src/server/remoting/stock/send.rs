@@ -5,9 +5,9 @@ use std::fmt::Display;
 use super::{Call, Reply, Result, respond};
 use crate::{
     fields,
-    model::{Message, MessageId, Properties, QueueNumber, Refusal, RefusalKind::Busy, names, properties},
+    model::{Message, MessageId, Properties, QueueNumber, Refusal, RefusalKind::Busy, names, properties, unix_millis},
     server::remoting::Way,
-    shard::Turn,
+    shard::{Producer, SLOW_ANSWER, Turn},
     wire::{
         Frame,
         stock::{decode_batch, offset_id},
@@ -19,6 +19,7 @@ const DEFAULT_MAX_RETRIES: u32 = 16;
 
 #[derive(Default)]
 struct Header<'a> {
+    producer_group: &'a [u8],
     topic: &'a str,
     /// `None` if the client leaves the choice to the broker.
     queue: Option<QueueNumber>,
@@ -38,6 +39,7 @@ fn header(frame: &Frame) -> Result<Header<'_>> {
         Header { message: Message { body: frame.body.clone(), ..Message::default() }, ..Header::default() };
     for (name, value) in frame.fields.iter() {
         match name {
+            b"a" | b"producerGroup" => header.producer_group = value,
             b"b" | b"topic" => header.topic = str::from_utf8(value).unwrap_or_default(),
             b"e" | b"queueId" if !value.starts_with(b"-") => header.queue = Some(number(name, value)?),
             b"f" | b"sysFlag" => header.message.system_flag = number(name, value)?,
@@ -89,29 +91,32 @@ pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
     }
     call.rights.send(header.topic)?;
     let number = header.queue.unwrap_or(0);
-    let is_barred = call
-        .session
-        .stock
-        .refused_queues
-        .iter()
-        .any(|(topic, queue)| (topic.as_str(), *queue) == (header.topic, number));
-    if is_barred {
-        return Err(
-            Busy.because("an earlier send to this queue was refused, and this one would leave a gap; send both again")
-        );
-    }
-    let (messages, mut refused) = (messages(call, &header), false);
-    let decide = |turn: &mut Turn<'_>| {
-        let stored = messages.and_then(|mut messages| {
-            let queue = turn.state().first_queue(header.topic)?.saturating_add(number);
-            messages.iter_mut().for_each(|(number, _)| *number = queue);
-            turn.send(header.topic, None, &messages)
-        });
-        refused = stored.is_err();
-        stored
-    };
+    let (address, one_way) = (call.session.caller.address, call.frame.is_one_way_for_client());
+    let (producer, mut messages) =
+        (Producer { address, group: header.producer_group, one_way }, messages(call, &header)?);
     let (responder, code, reign) = (call.responder(), call.frame.code, call.session.reign.clone());
-    call.session.reign.decide(decide, move |stored| {
+    let sending = &mut call.session.stock.sending;
+    let decide = |turn: &mut Turn<'_>| {
+        if sending.begin() {
+            turn.producer_connected(address);
+        }
+        let stored = turn.state().first_queue(header.topic).and_then(|first| {
+            if sending.would_leave_gap(header.topic, &producer, &messages) {
+                let why = "an earlier send with this key was refused, and this one would leave a gap; send both again";
+                return Err(Busy.because(why));
+            }
+            messages.iter_mut().for_each(|(queue, _)| *queue = first.saturating_add(number));
+            turn.stock_send(header.topic, &producer, &messages)
+        });
+        if stored.is_err() {
+            sending.refuse(header.topic, &producer, &messages);
+        }
+        (stored, turn.store_time())
+    };
+    call.session.reign.decide(decide, move |(stored, taken_at)| {
+        if unix_millis() >= taken_at + SLOW_ANSWER {
+            reign.tell(|turn| turn.answered_slowly(taken_at));
+        }
         let reply = stored.map(|places| {
             let position = |(queue, offset)| reign.position_of(queue, offset);
             let ids = std::fmt::from_fn(|out| {
@@ -125,10 +130,14 @@ pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
         });
         respond(responder, code, reply);
     });
-    if refused {
-        call.session.stock.refused_queues.push((header.topic.into(), number));
-    }
     Ok(())
+}
+
+/// A producer that shuts down in good order is waiting for no answer.
+pub(super) fn unregister(call: &mut Call<'_>) {
+    if call.frame.fields.get("producerGroup").is_some_and(|group| !group.is_empty()) {
+        call.session.stock.sending.unregistered();
+    }
 }
 
 pub(super) fn send_back(call: &mut Call<'_>) -> Result<()> {

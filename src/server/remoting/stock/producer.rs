@@ -1,0 +1,53 @@
+//! What a session remembers of a stock client's sends.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use rustc_hash::FxHashSet;
+
+use crate::{
+    model::{Message, QueueNumber},
+    shard::{Parting, Producer},
+};
+
+#[derive(Default)]
+pub struct Sending {
+    /// What it would mean if the connection ended now. `None` before the first send.
+    parting: Option<Parting>,
+    /// The keys for which a send was refused, each with its topic and producer group.
+    refused: FxHashSet<u64>,
+}
+
+/// The keys that a send names. A sender that hears no answer cannot mend a gap, so one-way sends have none.
+fn keys(topic: &str, producer: &Producer<'_>, messages: &[(QueueNumber, Message)]) -> impl Iterator<Item = u64> {
+    let keys = messages.iter().filter(|_| !producer.one_way).filter_map(|(_, message)| message.key());
+    keys.map(move |key| BuildHasherDefault::<DefaultHasher>::default().hash_one((topic, producer.group, key)))
+}
+
+impl Sending {
+    /// Notes a send, and says whether it is the session's first.
+    pub fn begin(&mut self) -> bool {
+        self.parting.replace(Parting::Broken).is_none()
+    }
+
+    pub fn unregistered(&mut self) {
+        self.parting = self.parting.and(Some(Parting::Unregistered));
+    }
+
+    pub fn parting(&self) -> Option<Parting> {
+        self.parting
+    }
+
+    /// Whether this send was already behind a refused one of the same key.
+    pub fn would_leave_gap(&self, topic: &str, producer: &Producer<'_>, messages: &[(QueueNumber, Message)]) -> bool {
+        !self.refused.is_empty() && keys(topic, producer, messages).any(|key| self.refused.contains(&key))
+    }
+
+    pub fn refuse(&mut self, topic: &str, producer: &Producer<'_>, messages: &[(QueueNumber, Message)]) {
+        self.refused.extend(keys(topic, producer, messages));
+    }
+
+    /// All that the client had sent has been handled.
+    pub fn caught_up(&mut self) {
+        self.refused = FxHashSet::default();
+    }
+}

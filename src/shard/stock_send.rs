@@ -1,0 +1,115 @@
+//! Sends of stock Remoting producers, whose ids do not tell a retry from a new message.
+
+use std::net::{IpAddr, SocketAddr};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{
+    Result, Turn, delay,
+    resend::{port_of, with_port},
+    send::{Checked, Places},
+    senders::{Answer, Attempt, Parting, Producer},
+};
+use crate::model::{Message, Millis, Offset, QueueId, QueueNumber, Stamp, TopicId};
+
+/// Makes fingerprints that cover a message's topic, id and producer, and name the connection that it came on.
+#[derive(Clone, Copy)]
+struct Identity {
+    seed: u64,
+    port: u16,
+}
+
+impl Identity {
+    fn new(topic: TopicId, producer: &Producer<'_>) -> Self {
+        let ip = match producer.address.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        let seed = xxh3_64_with_seed(producer.group, xxh3_64_with_seed(&ip.octets(), topic.0.into()));
+        Self { seed, port: producer.address.port() }
+    }
+
+    fn fingerprint(self, checked: &Checked<'_>) -> u64 {
+        match checked.facts.id {
+            [] => 0,
+            id => with_port(xxh3_64_with_seed(id, self.seed) | 1, self.port),
+        }
+    }
+}
+
+fn is_copy(copy: &Message, checked: &Checked<'_>) -> bool {
+    let Checked { message, queue, due, .. } = checked;
+    (copy.flag, copy.system_flag, &copy.body) == (message.flag, message.system_flag, &message.body)
+        && if due.is_some() { delay::waits_as(copy, *queue, message) } else { copy.properties == message.properties }
+}
+
+impl Turn<'_> {
+    /// Like [`Self::send`]. The messages are dropped only if all of them can be retries.
+    pub fn stock_send(
+        &mut self,
+        topic: &str,
+        producer: &Producer<'_>,
+        messages: &[(QueueNumber, Message)],
+    ) -> Result<Places> {
+        let topic = self.check_send(topic, messages)?;
+        let (mut checked, identity) = (self.check_each(topic, messages)?, Identity::new(topic, producer));
+        // Retries are looked up before room is asked for, so that a full disk does not refuse what it has stored.
+        if let Some(places) = self.take_as_retry(producer, identity, &checked) {
+            return Ok(places);
+        }
+        self.check_room(topic, &checked)?;
+        let accept = |checked: &mut Checked<'_>| {
+            // A consumer that forwards a gRPC message passes its properties on, and its selector still means order.
+            checked.facts.unordered = false;
+            self.accept(checked, identity.fingerprint(checked))
+        };
+        Ok(checked.iter_mut().map(accept).collect())
+    }
+
+    /// Call it before the first send of a session, and [`Self::producer_parted`] when that session ends.
+    pub fn producer_connected(&mut self, address: SocketAddr) {
+        self.live.senders.connected(address);
+    }
+
+    pub fn producer_parted(&mut self, address: SocketAddr, how: Parting) {
+        let at = self.store_time();
+        self.live.senders.parted(address, how, at);
+    }
+
+    /// Notes that a stock send, which was taken at this [`Self::store_time`], is answered only now.
+    pub fn answered_slowly(&mut self, taken_at: Millis) {
+        self.live.senders.answered_slowly(taken_at, self.now.wall);
+    }
+
+    fn take_as_retry(&mut self, producer: &Producer<'_>, identity: Identity, all: &[Checked<'_>]) -> Option<Places> {
+        let mut found: Vec<((QueueId, Offset), Attempt)> = Vec::new();
+        for checked in all {
+            let (stamp, copy) = self.latest_for(checked, identity.fingerprint(checked))?;
+            let (place, born_at) = ((stamp.queue, stamp.offset), checked.message.born_at);
+            let repeat = Attempt { port: identity.port, born_at, taken_at: self.now.wall, answer: Answer::Given };
+            // A batch can hold one message object twice, and one copy must not stand in for both.
+            let before = found.iter().rfind(|((queue, _), _)| *queue == stamp.queue);
+            if before.is_some_and(|(before, _)| *before >= place)
+                || !is_copy(&copy, checked)
+                || !self.live.senders.can_be_retry(producer, &self.last_attempt(&stamp, &copy), &repeat)
+                || !self.live.senders.can_note_retries()
+            {
+                return None;
+            }
+            found.push((place, repeat));
+        }
+        found.iter().for_each(|(place, repeat)| self.live.senders.note_retry(*place, *repeat));
+        Some(found.into_iter().zip(all).map(|((place, _), checked)| checked.due.is_none().then_some(place)).collect())
+    }
+
+    fn last_attempt(&self, stamp: &Stamp, copy: &Message) -> Attempt {
+        let topic = &self.state.topics[&stamp.queue.topic];
+        let own = topic.live.total(usize::from(stamp.queue.number - topic.first));
+        let answer =
+            if stamp.offset + own < self.state.queue(stamp.queue).end { Answer::Unknown } else { Answer::Given };
+        let (port, taken_at) = (port_of(stamp.traits.fingerprint), stamp.traits.stored_at);
+        let first = Attempt { port, born_at: copy.born_at, taken_at, answer };
+        let last = self.live.senders.last_retry((stamp.queue, stamp.offset)).unwrap_or(first);
+        if stamp.offset < self.log.end(stamp.queue) { last } else { Attempt { answer: Answer::Waiting, ..last } }
+    }
+}
