@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from frames import Code
 from servers import DELAY_LEVELS, Apache, Orderly
 from stock import GRPC, JAVA_MAINS, class_archive, wait_for
 
@@ -74,3 +75,21 @@ def broker(request, tmp_path, start_broker):
         broker = start_broker("--delay-levels", ",".join(DELAY_LEVELS))
     broker.topic()
     return broker
+
+
+@pytest.fixture
+def replicas(start_broker):
+    """The leader, then its two followers."""
+    flags = "--peers", "127.0.0.1{}", "--replicas", "3", "--ordinal"
+    brokers = [start_broker(*flags, str(ordinal), host=f"127.0.0.1{ordinal}") for ordinal in range(3)]
+
+    def settled():
+        try:
+            found = brokers[0].native(Code.DESCRIBE, topics=[], groups=[])["replicas"]
+        except ConnectionError:
+            return None
+        return sum(replica["voter"] and replica["in_sync"] for replica in found) == 3 and found
+
+    leader = next(replica["ordinal"] for replica in wait_for("three replicas", settled) if replica["leader"])
+    brokers[0].topic()
+    return [brokers.pop(leader), *brokers]

@@ -8,24 +8,6 @@ from orders import Traffic, assert_in_order
 from stock import wait_for
 
 
-@pytest.fixture
-def replicas(start_broker):
-    """The leader, then its two followers."""
-    flags = "--peers", "127.0.0.1{}", "--replicas", "3", "--ordinal"
-    brokers = [start_broker(*flags, str(ordinal), host=f"127.0.0.1{ordinal}") for ordinal in range(3)]
-
-    def settled():
-        try:
-            found = brokers[0].native(Code.DESCRIBE, topics=[], groups=[])["replicas"]
-        except ConnectionError:
-            return None
-        return sum(replica["voter"] and replica["in_sync"] for replica in found) == 3 and found
-
-    leader = next(replica["ordinal"] for replica in wait_for("three replicas", settled) if replica["leader"])
-    brokers[0].topic()
-    return [brokers.pop(leader), *brokers]
-
-
 @pytest.mark.parametrize("client", ["java4", "go", "go-grpc", "python-grpc"])
 def test_order_holds_through_the_leader_s_death(replicas, client):
     leader, follower, _ = replicas

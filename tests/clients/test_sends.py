@@ -11,7 +11,6 @@ import pytest
 from frames import Code
 from rpc import proto
 from stock import GRPC, ClientError, Message, wait_for
-from test_replicas import replicas  # noqa: F401
 
 SAME_ID = {"UNIQ_KEY": "0123456789ABCDEF"}
 """What a Java or Go message object has from its first send on."""
@@ -70,7 +69,7 @@ def test_a_send_that_java_repeats_after_a_timeout_is_stored_once(broker):
     assert sum(broker.stored()) == before + 1
 
 
-def test_a_send_that_waited_for_a_majority_is_stored_once_though_its_sender_repeats_it(replicas):  # noqa: F811
+def test_a_send_that_waited_for_a_majority_is_stored_once_though_its_sender_repeats_it(replicas):
     leader, *followers = replicas
     connection = leader.connect()
     assert offset(connection, b"first") == 0
@@ -85,7 +84,7 @@ def test_a_send_that_waited_for_a_majority_is_stored_once_though_its_sender_repe
     assert [connection.reply(attempt).fields["queueOffset"] for attempt in attempts] == ["1", "1"]
 
 
-def test_a_new_leader_knows_a_retry_and_a_relay_s_next_send(replicas):  # noqa: F811
+def test_a_new_leader_knows_a_retry_and_a_relay_s_next_send(replicas):
     leader, follower, _ = replicas
     relayed = follower.connect()
     assert [offset(relayed, a="other", g=1), offset(leader.connect())] == [0, 1]
@@ -93,7 +92,7 @@ def test_a_new_leader_knows_a_retry_and_a_relay_s_next_send(replicas):  # noqa: 
     assert [offset(follower.connect()), offset(relayed, a="other", g=2)] == [1, 2]
 
 
-def test_a_one_way_send_is_never_late_through_a_relay_either(replicas):  # noqa: F811
+def test_a_one_way_send_is_never_late_through_a_relay_either(replicas):
     connection = replicas[1].connect()
     for born in 0, 5_000:
         connection.start(Code.SEND, b"x", one_way=True, **SEND | {"g": born, "i": "UNIQ_KEY\1same\2"})

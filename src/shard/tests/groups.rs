@@ -282,7 +282,7 @@ fn a_skip_parks_its_key_even_when_no_other_can_be_parked() {
     let mut shard = Shard::with_group(|group| group.ordering = Ordering::Key);
     let cap = crate::model::limits::PARKED_KEYS as u64;
     for key in (0..=cap).chain([cap]) {
-        shard.turn().send(TOPIC, None, &[(0, message(&key.to_string(), ""))]).unwrap();
+        shard.turn().send(TOPIC, None, &[(0, message(&key.to_string(), "x"))]).unwrap();
     }
     for request in 1.. {
         let got = shard.take("ann", "*", 1_000, request);
