@@ -70,7 +70,7 @@ pub enum Way {
 enum Upstream {
     /// Since when there has been none.
     None(Instant),
-    Here(Session),
+    Here(Box<Session>),
     Relay(Relay),
 }
 
@@ -251,12 +251,12 @@ impl Front<'_> {
             return Ok(());
         }
         self.upstream = match &self.role {
-            Role::Leading(reign) => Upstream::Here(Session::new(
+            Role::Leading(reign) => Upstream::Here(Box::new(Session::new(
                 self.context.clone(),
                 reign.clone(),
                 self.caller.clone(),
                 self.pending.outbox.clone(),
-            )),
+            ))),
             Role::Following(_) if self.caller.way == Way::Relayed => {
                 return Err(io::Error::other("this replica does not lead"));
             }
