@@ -110,7 +110,7 @@ def test_every_grpc_method_is_guarded(broker):
         "QueryAssignment": {"topic": TOPIC, "group": GROUP},
         "Heartbeat": {"group": GROUP},
         "NotifyClientTermination": {"group": GROUP},
-        "SendMessage": {"messages": [{"topic": TOPIC, "header": {"id": "1"}}]},
+        "SendMessage": {"messages": [{"topic": TOPIC, "header": {"id": "1"}, "body": b"x"}]},
         "ReceiveMessage": {"group": GROUP, "queue": {"topic": TOPIC}, "hold": {"seconds": 1}},
         "AckMessage": {"group": GROUP, "entries": [{"receipt": receipt["receipt"]}]},
         "ChangeInvisibleDuration": receipt,
