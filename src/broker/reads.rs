@@ -8,7 +8,7 @@ use crate::{
     model::{
         IndexEntry, Offset, Position, QueueId, Refusal, Start, Stored, key_id,
         limits::{self, MIB},
-        properties,
+        lone_key, properties,
     },
     shard::{Handed, Handout, Pull, Pulled, StockCaller, Turn},
     store::Store,
@@ -96,7 +96,8 @@ impl Reign {
                     && pulled.next < pull.offset.saturating_add(PASSED_OVER) =>
             {
                 pull.tenure = pulled.tenure;
-                let interests = pulled.group.map(Interest::Terms).into_iter().chain([Interest::Queue(pulled.queue)]).collect();
+                let interests =
+                    pulled.group.map(Interest::Terms).into_iter().chain([Interest::Queue(pulled.queue)]).collect();
                 Attempt::Found(Ok(pulled), interests)
             }
             pulled => Attempt::Done(pulled),
@@ -199,7 +200,7 @@ fn search(
     for first in (offsets.start..end).step_by(4096) {
         for (offset, entry) in (first..).zip(store.entries(queue, first..end.min(first + 4096), start)?) {
             if entry.is_gap()
-                || key.is_some_and(|key| key != entry.traits.key)
+                || key.is_some_and(|key| key != entry.traits.key && (key != 0 || entry.traits.key != lone_key(offset)))
                 || !times.contains(&entry.traits.stored_at)
             {
                 continue;

@@ -94,7 +94,8 @@ impl Args {
 fn write(out: &mut impl Write, format: Format, topic: &str, queue: QueueNumber, found: Found) -> io::Result<()> {
     let record = Record::of_stored(topic, queue, found.stored.offset, &found.stored);
     let standings = found.groups.iter().map(|(group, standing)| (group, format!("{standing:?}")));
-    let groups: BTreeMap<_, _> = standings.chain(found.passed.iter().map(|(group, why)| (group, format!("{why:?}")))).collect();
+    let groups: BTreeMap<_, _> =
+        standings.chain(found.passed.iter().map(|(group, why)| (group, format!("{why:?}")))).collect();
     if format == Format::Json {
         return Record { state: json!({"groups": groups}), ..record }.write(out);
     }

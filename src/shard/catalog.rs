@@ -212,7 +212,12 @@ impl Turn<'_> {
         if let Ok(id) = self.state.topic_id(&name) {
             check_owner("topic", &name, &self.state.topics[&id].config.owner, [&owner; 2])?;
             let held = |(&group, found): (&GroupId, &Group)| {
-                found.lanes.keys().filter(|queue| queue.topic == id).map(|&queue| LaneId { group, queue }).collect::<Vec<_>>()
+                found
+                    .lanes
+                    .keys()
+                    .filter(|queue| queue.topic == id)
+                    .map(|&queue| LaneId { group, queue })
+                    .collect::<Vec<_>>()
             };
             for lane in self.state.groups.iter().flat_map(held).collect::<Vec<_>>() {
                 self.note_lapse(lane);
@@ -297,7 +302,8 @@ impl Turn<'_> {
                 continue;
             }
             if config.is_some_and(|config| config.declared) || names::retry_group(topic).is_some() {
-                let why = format!("group {name} does not read topic {topic}; add it to the ConsumerGroup's spec.topics");
+                let why =
+                    format!("group {name} does not read topic {topic}; add it to the ConsumerGroup's spec.topics");
                 return Err(Conflict.because(why));
             }
             read += 1;

@@ -9,8 +9,8 @@ use super::{
 };
 use crate::{
     model::{
-        FeatureLevel, GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, ShardAddress, TopicConfig,
-        TopicId,
+        FeatureLevel, GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, ShardAddress,
+        TopicConfig, TopicId,
     },
     wire::native::SendNumber,
 };

@@ -209,9 +209,13 @@ impl Turn<'_> {
         let (group, original) = (&self.state.groups[&head], self.original(head, copy));
         let topic = copy.properties.get(ORIGIN_TOPIC);
         let why = match original {
-            _ if topic.is_some_and(|topic| !group.config.topics.iter().any(|listed| listed == topic)) => "the group no longer reads that topic",
+            _ if topic.is_some_and(|topic| !group.config.topics.iter().any(|listed| listed == topic)) => {
+                "the group no longer reads that topic"
+            }
             Some((lane, ..)) if !self.is_read(lane) => "the group's messageModel has changed since",
-            Some((lane, ..)) if !self.state.filter_of(lane).wants(copy.tag()) => "the group's filter no longer takes its tag",
+            Some((lane, ..)) if !self.state.filter_of(lane).wants(copy.tag()) => {
+                "the group's filter no longer takes its tag"
+            }
             Some(_) => return Ok(()),
             None if copy.properties.get(MEMBER).is_some() => "the member that it was for, or its topic, is gone",
             None if group.model == MessageModel::Broadcasting => "the group's messageModel has changed since",

@@ -10,7 +10,10 @@ use super::{
     progress::Allowance,
 };
 use crate::{
-    model::{IndexEntry, Millis, Offset, Ordering, QueueId, Refusal, RefusalKind::Stale, TagFilter, Token, TopicId, limits, names},
+    model::{
+        IndexEntry, Millis, Offset, Ordering, QueueId, Refusal, RefusalKind::Stale, TagFilter, Token, TopicId, limits,
+        names,
+    },
     wire::native::{Receive, Take},
 };
 

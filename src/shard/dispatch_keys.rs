@@ -97,7 +97,9 @@ impl Turn<'_> {
         if round.retries != Some(id.queue.topic) {
             return Ok(true);
         }
-        let addressee = self.addressee(id, key - 1, |origin| self.state.topic_ids.get(origin).is_some_and(|id| round.topics.contains(id)));
+        let addressee = self.addressee(id, key - 1, |origin| {
+            self.state.topic_ids.get(origin).is_some_and(|id| round.topics.contains(id))
+        });
         if addressee != Addressee::This {
             self.leave_copy(id, key - 1, addressee)?;
         }

@@ -15,11 +15,18 @@ pub(super) enum Disposition {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Cause {
     /// It is out of attempts, in a queue that has this many keys parked.
-    Exhausted { parked: usize },
+    Exhausted {
+        parked: usize,
+    },
     Skipped,
 }
 
-pub(super) fn disposition(policy: OnExhausted, ordering: Ordering, (key, offset): (KeyId, Offset), cause: Cause) -> Disposition {
+pub(super) fn disposition(
+    policy: OnExhausted,
+    ordering: Ordering,
+    (key, offset): (KeyId, Offset),
+    cause: Cause,
+) -> Disposition {
     let has_followers = ordering != Ordering::None && key != lone_key(offset);
     match (policy, cause) {
         (OnExhausted::Block, Cause::Exhausted { .. }) => Disposition::Block,

@@ -40,7 +40,10 @@ impl GroupFilter {
 
 impl State {
     pub(super) fn filter(&self, group: &str, topic: &str) -> &TagFilter {
-        self.filters.get(group).and_then(|filters| filters.get(topic)).map_or(TagFilter::everything(), GroupFilter::tags)
+        self.filters
+            .get(group)
+            .and_then(|filters| filters.get(topic))
+            .map_or(TagFilter::everything(), GroupFilter::tags)
     }
 
     pub(super) fn filter_of(&self, lane: LaneId) -> &TagFilter {
@@ -84,7 +87,8 @@ impl Turn<'_> {
         for (topic, filter) in filters.into_iter().filter(|(topic, filter)| !self.state.accepts(group, topic, filter)) {
             self.check_rivals(group, member, topic, filter)?;
             if !self.state.shards_to_agree(group, topic, filter).is_empty() {
-                verdict = Err(Busy.because(format!("the shards of topic {topic} have yet to agree on the group's filter")));
+                verdict =
+                    Err(Busy.because(format!("the shards of topic {topic} have yet to agree on the group's filter")));
             }
         }
         verdict
@@ -99,9 +103,11 @@ impl Turn<'_> {
         if theirs.is_everything() {
             Refusal::past_limit("pairs of group and topic with a filter", pairs + 1, limits::FILTERS)?;
         }
-        let just_agreed = self.live.agreed.get(&(group.into(), topic.into())).is_some_and(|until| *until > self.now.steady);
+        let just_agreed =
+            self.live.agreed.get(&(group.into(), topic.into())).is_some_and(|until| *until > self.now.steady);
         let in_use = self.state.group_ids.get(group).is_some_and(|&id| {
-            let mut users = self.state.groups[&id].members.iter().filter(|(_, user)| user.subscriptions.get(topic) == Some(theirs));
+            let mut users =
+                self.state.groups[&id].members.iter().filter(|(_, user)| user.subscriptions.get(topic) == Some(theirs));
             users.any(|(&user, found)| self.still_filters(id, (user, found), topic, found.name == member))
         });
         if !just_agreed && !in_use {
@@ -118,7 +124,9 @@ impl Turn<'_> {
     fn still_filters(&self, id: GroupId, (member, found): (MemberId, &Member), topic: &str, asks: bool) -> bool {
         let group: &Group = &self.state.groups[&id];
         match &found.role {
-            Role::Stock(stock) => !asks && !stock.broadcasting && group.is_active(member) && !self.is_shut_out(id, member),
+            Role::Stock(stock) => {
+                !asks && !stock.broadcasting && group.is_active(member) && !self.is_shut_out(id, member)
+            }
             Role::Visitor { .. } if asks => {
                 let polls = group.live.members.get(&member).and_then(|live| live.polling_until.get(topic));
                 let mut lanes = self.state.queues_of(topic).filter_map(|queue| group.lanes.get(&queue));
@@ -161,7 +169,11 @@ impl Turn<'_> {
         if self.state.accepts(group, topic, filter) {
             return Ok(());
         }
-        self.emit(Change::Filter { group: group.into(), topic: topic.into(), filter: GroupFilter::Accepted(filter.clone()) });
+        self.emit(Change::Filter {
+            group: group.into(),
+            topic: topic.into(),
+            filter: GroupFilter::Accepted(filter.clone()),
+        });
         let Some(&group) = self.state.group_ids.get(group) else { return Ok(()) };
         for id in self.state.queues_of(topic).map(|queue| LaneId { group, queue }) {
             if self.is_begun(id) && self.state.lane(id).history.filter() != filter {
@@ -190,7 +202,9 @@ impl Turn<'_> {
         let unfinished: std::collections::BTreeSet<_> = failing.chain(lane.again.iter().copied()).collect();
         for (key, offset) in unfinished {
             let lane = self.state.lane(id);
-            if lane.is_parked_at(key, offset) || self.entry(id.queue, offset)?.is_none_or(|entry| filter.wants_hash(entry.traits.tag)) {
+            if lane.is_parked_at(key, offset)
+                || self.entry(id.queue, offset)?.is_none_or(|entry| filter.wants_hash(entry.traits.tag))
+            {
                 continue;
             }
             if offset < lane.open[&key].from {
@@ -204,7 +218,10 @@ impl Turn<'_> {
 
     /// Undoes the redrive of a message that its key's later messages had passed.
     fn return_letter(&mut self, id: LaneId, key: KeyId, offset: Offset) -> Result<()> {
-        self.dead_letter(id, &Failure { offset, attempts: 0, crashes: 0, error: EXCLUDED.into(), since: self.now.wall })?;
+        self.dead_letter(
+            id,
+            &Failure { offset, attempts: 0, crashes: 0, error: EXCLUDED.into(), since: self.now.wall },
+        )?;
         let open = self.state.lane(id).open[&key].clone();
         let (pending, failed) = (open.pending - 1, open.failure_at(offset).is_some());
         let rest = if failed { OpenKey::ready(open.from, pending) } else { OpenKey { pending, ..open } };

@@ -189,7 +189,8 @@ impl Group {
         for (id, member) in &self.members {
             let patience = if member.stock().is_some() { SILENCE_LIMIT } else { member.lease };
             let polling_until = member.subscriptions.keys().map(|topic| (topic.clone(), now + FILTER_GRACE)).collect();
-            let live = LiveMember { expires_at: now + patience, served_at: now, polling_until, ..LiveMember::default() };
+            let live =
+                LiveMember { expires_at: now + patience, served_at: now, polling_until, ..LiveMember::default() };
             self.live.members.insert(*id, live);
         }
         self.lanes.values_mut().for_each(|lane| lane.renew_all(now));
@@ -209,7 +210,8 @@ impl Group {
 
     /// Whether a consumer that does not keep the order is out of place. An undeclared group goes by its members.
     pub fn keeps_order(&self) -> bool {
-        let orderly = |member: &Member| member.stock().is_none_or(|stock| stock.orderly && stock.present && !stock.broadcasting);
+        let orderly =
+            |member: &Member| member.stock().is_none_or(|stock| stock.orderly && stock.present && !stock.broadcasting);
         self.ordering != Ordering::None && (self.config.declared || self.members.values().any(orderly))
     }
 

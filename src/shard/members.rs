@@ -148,7 +148,8 @@ impl Turn<'_> {
             Some(_) => return Err(name_taken(&request.member)),
             None => Vec::new(),
         };
-        let (group, subscriptions) = self.admit(&request.group, &request.member, &request.subscriptions, Ordering::Queue)?;
+        let (group, subscriptions) =
+            self.admit(&request.group, &request.member, &request.subscriptions, Ordering::Queue)?;
         let role = Role::Resident { instance: request.instance, attempt: request.attempt, revoked: revoked.clone() };
         let config = self.state.groups[&self.state.head_of(group)].config.clone();
         let id =
@@ -225,7 +226,8 @@ impl Turn<'_> {
                 let subscription = std::slice::from_ref(&request.subscription);
                 let (group, admitted) = self.admit(&request.group, &request.member, subscription, Ordering::Key)?;
                 subscriptions.extend(admitted);
-                let member = Member { name: request.member.clone(), role, address, subscriptions, lease: VISITOR_LEASE };
+                let member =
+                    Member { name: request.member.clone(), role, address, subscriptions, lease: VISITOR_LEASE };
                 (group, self.put_member(group, member))
             }
         };
@@ -283,7 +285,10 @@ impl Turn<'_> {
             let late = |key, hold| lane.by_hold.out[&key] + hold <= now.steady;
             let keys = lane.keys_out().filter(|(key, out)| out.visit.is_some_and(|(hold, _)| late(*key, hold)));
             overdue.extend(keys.map(|(key, out)| (LaneId { group: id, queue }, key, out.offset)));
-            leased.extend(Some(LaneId { group: id, queue }).filter(|_| lane.holder().is_some_and(|holder| group.members[&holder].stock().is_some())));
+            leased.extend(
+                Some(LaneId { group: id, queue })
+                    .filter(|_| lane.holder().is_some_and(|holder| group.members[&holder].stock().is_some())),
+            );
             due |= lane.by_hold.backoff.first().is_some_and(|(until, _)| *until <= now.wall)
                 || lane.live.resting_until > now.steady.saturating_sub(200);
         }

@@ -32,6 +32,7 @@ mod retention;
 mod retries;
 mod room;
 mod send;
+mod senders;
 mod settle;
 mod skip;
 mod standing;
@@ -52,6 +53,7 @@ pub use group::GroupId;
 pub use resend::{RESEND_WINDOW, Resends};
 pub use room::Room;
 use rustc_hash::FxHashMap;
+pub use senders::{Parting, Producer, SLOW_ANSWER};
 pub use state::State;
 pub use stock::{Library, Pull, Pulled, StockCaller, StockConsumer, StockQueue};
 
@@ -141,6 +143,7 @@ struct Live {
     version: Version,
     room: Room,
     routes_seen: traffic::KeyRoutes,
+    senders: senders::Senders,
     ticked_at: Millis,
     refusals: refusals::Refusals,
     /// By group and topic: until when a filter that the shards have agreed on counts as in use.
@@ -172,6 +175,7 @@ impl Leader {
         let first = term << 40 | now.steady << 12 & ((1 << 40) - 1);
         let version = Version { shape: first, flow: first };
         let routes_seen = traffic::KeyRoutes::default();
+        let senders = senders::Senders::new(now, state.clock);
         Self {
             state,
             live: Live {
@@ -180,6 +184,7 @@ impl Leader {
                 version,
                 room: Room::ENDLESS,
                 routes_seen,
+                senders,
                 ticked_at: now.steady,
                 refusals: refusals::Refusals::default(),
                 agreed: FxHashMap::default(),
@@ -264,7 +269,9 @@ impl Turn<'_> {
         self.live.version.flow += 1;
         self.live.version.shape += u64::from(change.changes_shape());
         match change.group() {
-            Some(group) if matches!(change, Change::Cursor(..) | Change::Key(..) | Change::Counted { .. }) => self.wake(group),
+            Some(group) if matches!(change, Change::Cursor(..) | Change::Key(..) | Change::Counted { .. }) => {
+                self.wake(group)
+            }
             Some(group) => self.change_terms(group),
             None => {}
         }

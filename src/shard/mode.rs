@@ -22,7 +22,9 @@ impl Obstacle {
     pub fn text(self) -> &'static str {
         match self {
             Self::Members => "messageModel changes once the group has no members; stop its consumers",
-            Self::Parked => "ordering changes once no key is parked or blocked; redrive or discard them with `orderly dlq`",
+            Self::Parked => {
+                "ordering changes once no key is parked or blocked; redrive or discard them with `orderly dlq`"
+            }
             Self::Unsettled => "ordering changes once the messages that were begun are settled",
             Self::Retries => "ordering changes once the messages that wait for a retry are settled",
         }
@@ -42,7 +44,10 @@ impl Turn<'_> {
             let group = &self.state.groups[id];
             group.members.keys().any(|member| group.is_active(*member))
         };
-        if group.model != group.config.message_model && group.config.declared && self.state.family(id).iter().any(has_members) {
+        if group.model != group.config.message_model
+            && group.config.declared
+            && self.state.family(id).iter().any(has_members)
+        {
             return Some(Obstacle::Members);
         }
         // Queue and Key share their open keys, and the lease keeps them apart. None has no keys.
@@ -57,7 +62,9 @@ impl Turn<'_> {
         if lanes.clone().any(|lane| lane.by_hold.parked + lane.by_hold.exhausted > 0) {
             return Some(Obstacle::Parked);
         }
-        if lanes.any(|lane| !lane.open.is_empty() || lane.holder().is_some_and(|holder| group.members[&holder].stock().is_none())) {
+        if lanes.any(|lane| {
+            !lane.open.is_empty() || lane.holder().is_some_and(|holder| group.members[&holder].stock().is_none())
+        }) {
             return Some(Obstacle::Unsettled);
         }
         (group.ordering == Ordering::None && self.has_retries(id)).then_some(Obstacle::Retries)

@@ -7,10 +7,8 @@ use super::{
     history::{Fate, Mark},
     lane::{Hold, LaneId, OpenKey},
 };
-use crate::{
-    model::{
-        IndexEntry, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, Refusal, Start, TagFilter,
-    },
+use crate::model::{
+    IndexEntry, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, Refusal, Start, TagFilter,
 };
 
 /// How much one pick may take. It always takes one message if there is one.
@@ -164,7 +162,13 @@ impl Turn<'_> {
     }
 
     /// Passes over the messages that are settled, or whose key waits.
-    pub(super) fn pick_deliverable(&self, id: LaneId, from: Offset, filter: &TagFilter, allowance: Allowance) -> Result<Picked> {
+    pub(super) fn pick_deliverable(
+        &self,
+        id: LaneId,
+        from: Offset,
+        filter: &TagFilter,
+        allowance: Allowance,
+    ) -> Result<Picked> {
         let (ordering, lane) = (self.ordering_of(id), self.state.lane(id));
         self.pick(id.queue, from, allowance, |offset, entry| {
             lane.is_deliverable(unit_of(ordering, offset, entry), offset) && filter.wants_hash(entry.traits.tag)

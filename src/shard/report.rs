@@ -10,9 +10,7 @@ use super::{
     progress::Allowance,
 };
 use crate::{
-    model::{
-        GroupConfig, IndexEntry, Millis, Offset, Ordering, QueueId, TagFilter, TopicId, WhenFull, limits, names,
-    },
+    model::{GroupConfig, IndexEntry, Millis, Offset, Ordering, QueueId, TagFilter, TopicId, WhenFull, limits, names},
     wire::{
         admin::Describe,
         native::Subscription,
@@ -123,7 +121,10 @@ impl Turn<'_> {
         let is_concurrent = |member: &Member| member.stock().is_some_and(|stock| stock.present && !stock.orderly);
         let keeps_none = !group.config.declared && !group.keeps_order() && group.members.values().any(is_concurrent);
         GroupReport {
-            config: GroupConfig { ordering: if keeps_none { Ordering::None } else { group.config.ordering }, ..group.config.clone() },
+            config: GroupConfig {
+                ordering: if keeps_none { Ordering::None } else { group.config.ordering },
+                ..group.config.clone()
+            },
             created_at: group.created_at,
             waiting: self.switch_obstacle(head).filter(|_| group.is_switching()).map(|obstacle| obstacle.text().into()),
             members: family.iter().flat_map(|id| self.member_reports(*id)).collect(),

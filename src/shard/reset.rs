@@ -30,9 +30,18 @@ impl Turn<'_> {
         }
         let (mut targets, mut moves) = (Vec::new(), Vec::new());
         for lane in self.named_lanes(&request.group, request.topic.as_deref(), request.queue)? {
-            let from = if self.is_begun(lane) { self.state.lane(lane).lowest_unsettled() } else { self.cursor_or_start(lane, None)? };
+            let from = if self.is_begun(lane) {
+                self.state.lane(lane).lowest_unsettled()
+            } else {
+                self.cursor_or_start(lane, None)?
+            };
             let target = self.target(lane, request.to)?;
-            moves.push(Moved { topic: self.state.topic_of(lane.queue).into(), queue: lane.queue.number, from, to: target.first });
+            moves.push(Moved {
+                topic: self.state.topic_of(lane.queue).into(),
+                queue: lane.queue.number,
+                from,
+                to: target.first,
+            });
             targets.push((lane, target));
         }
         for (lane, target) in targets {

@@ -63,7 +63,8 @@ impl Turn<'_> {
 
     /// `None` for a copy that names no topic, or cannot be read. Delivering it then reports the damage.
     fn origin(&self, id: LaneId, offset: Offset) -> Option<Box<str>> {
-        let read = || self.log.read(id.queue, offset).ok()?.1.message.properties.get(properties::ORIGIN_TOPIC).map(Into::into);
+        let read =
+            || self.log.read(id.queue, offset).ok()?.1.message.properties.get(properties::ORIGIN_TOPIC).map(Into::into);
         self.state.lane(id).live.origins.get(&(offset + 1)).cloned().unwrap_or_else(read)
     }
 

@@ -10,9 +10,7 @@ use super::{
     progress::unit_of,
 };
 use crate::{
-    model::{
-        KeyId, Millis, Offset, Ordering, Outcome, Refusal, RefusalKind::Stale, limits,
-    },
+    model::{KeyId, Millis, Offset, Ordering, Outcome, Refusal, RefusalKind::Stale, limits},
     wire::native::{Extend, Receipt, Settle, Settled},
 };
 
@@ -105,8 +103,8 @@ impl Turn<'_> {
 
     fn settle_in_run(&mut self, id: LaneId, offset: Offset, outcome: Outcome) -> Result<bool> {
         let lane = self.state.lane(id);
-        let counts =
-            !lane.is_rewound() && offset < lane.live.run.as_ref().map_or_else(|| self.log.end(id.queue), |run| run.next);
+        let counts = !lane.is_rewound()
+            && offset < lane.live.run.as_ref().map_or_else(|| self.log.end(id.queue), |run| run.next);
         if outcome == Outcome::Done {
             if counts {
                 self.settle_through(id, offset + 1)?;
@@ -193,7 +191,10 @@ impl Turn<'_> {
         let unordered = self.ordering_of(id) == Ordering::None;
         let can_copy = self.check_room_for_copies().is_ok();
         let (cause, max_backoff) = (Cause::Exhausted { parked: lane.by_hold.parked }, retry.max_backoff);
-        let hold = match (wait.map(|wait| self.now.wall + wait.min(limits::HOLD_MAX)), self.disposition(id, (key, offset), cause)) {
+        let hold = match (
+            wait.map(|wait| self.now.wall + wait.min(limits::HOLD_MAX)),
+            self.disposition(id, (key, offset), cause),
+        ) {
             (Some(due), _) if due == self.now.wall => Some(Hold::Ready),
             (Some(due), _) if unordered && can_copy && !self.is_retry_queue(id.queue) => {
                 self.retry_elsewhere(id, &failure, due)?;
@@ -218,11 +219,21 @@ impl Turn<'_> {
     }
 
     /// Dead-letters the first unsettled message of an open key, and returns the letter's offset.
-    pub(super) fn set_aside(&mut self, id: LaneId, key: KeyId, failure: Failure, disposition: Disposition) -> Result<Offset> {
+    pub(super) fn set_aside(
+        &mut self,
+        id: LaneId,
+        key: KeyId,
+        failure: Failure,
+        disposition: Disposition,
+    ) -> Result<Offset> {
         let letter = self.dead_letter(id, &failure)?;
         if disposition == Disposition::Park {
             let open = &self.state.lane(id).open[&key];
-            self.emit(Change::Key(id, key, Some(OpenKey { hold: Hold::Parked, failure: Some(failure.into()), ..*open })));
+            self.emit(Change::Key(
+                id,
+                key,
+                Some(OpenKey { hold: Hold::Parked, failure: Some(failure.into()), ..*open }),
+            ));
         } else {
             self.settle_one(id, key, failure.offset);
         }

@@ -33,7 +33,8 @@ impl Turn<'_> {
         };
         let (offset, lane) = (request.offset, self.state.lane(id));
         self.log.read(queue, offset)?;
-        let (key, lease, stock_holder) = (unit_of(self.ordering_of(id), offset, &entry), lane.lease, self.stock_holder(id));
+        let (key, lease, stock_holder) =
+            (unit_of(self.ordering_of(id), offset, &entry), lane.lease, self.stock_holder(id));
         // A reset has settled where the group goes on, and is only waiting for this handler.
         let outrun = lane.is_rewound() && why == StuckBecause::Stalled && stock_holder.is_none();
         // Under a lease, only the first message of the queue is ever stalled.
@@ -45,7 +46,8 @@ impl Turn<'_> {
         if let Some((member, token)) = holder {
             self.revoke(id.group, member, (token, offset));
         }
-        let skipped = Failure { offset, attempts: 0, crashes: 0, error: "skipped by hand".into(), since: self.now.wall };
+        let skipped =
+            Failure { offset, attempts: 0, crashes: 0, error: "skipped by hand".into(), since: self.now.wall };
         let failure = open.failure_at(offset).cloned().unwrap_or(skipped);
         let letter = if outrun {
             if lease.is_none() {

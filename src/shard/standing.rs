@@ -19,21 +19,31 @@ const COPIES_READ: usize = 10_000;
 
 impl Turn<'_> {
     /// Says how far each group of its topic has got with each message.
-    pub fn standings(&self, queue: QueueId, entries: &[(Offset, IndexEntry)], messages: Vec<Stored>) -> Result<Vec<Found>> {
+    pub fn standings(
+        &self,
+        queue: QueueId,
+        entries: &[(Offset, IndexEntry)],
+        messages: Vec<Stored>,
+    ) -> Result<Vec<Found>> {
         let found = |stored| Found { stored, groups: Vec::new(), passed: Vec::new() };
         let mut found: Vec<_> = messages.into_iter().map(found).collect();
         let Some(topic) = self.state.topic_name(queue.topic).filter(|_| !entries.is_empty()) else { return Ok(found) };
-        let one_key = Some(entries[0].1.traits.key).filter(|key| entries.iter().all(|(_, entry)| entry.traits.key == *key));
+        let one_key =
+            Some(entries[0].1.traits.key).filter(|key| entries.iter().all(|(_, entry)| entry.traits.key == *key));
         // The copy of a message that is ordered against no other has no key.
         let one_key = one_key.filter(|key| *key != crate::model::lone_key(entries[0].0));
         let original = |copy: &Message| {
             let notes = &copy.properties;
-            let is_ours = (notes.get(properties::ORIGIN_TOPIC), notes.parsed(properties::ORIGIN_QUEUE)) == (Some(topic), Some(queue.number));
+            let is_ours = (notes.get(properties::ORIGIN_TOPIC), notes.parsed(properties::ORIGIN_QUEUE))
+                == (Some(topic), Some(queue.number));
             notes.parsed(properties::ORIGIN_OFFSET).filter(|_| is_ours)
         };
         for (name, &id) in &self.state.group_ids {
             let group = &self.state.groups[&id];
-            if group.parent.is_some() || group.model == MessageModel::Broadcasting || !group.config.topics.iter().any(|listed| listed == topic) {
+            if group.parent.is_some()
+                || group.model == MessageModel::Broadcasting
+                || !group.config.topics.iter().any(|listed| listed == topic)
+            {
                 continue;
             }
             let (letters, _) = self.pending(id, one_key, 0..self.letters_end(id), COPIES_READ, limits::REPLY_BYTES)?;
@@ -76,7 +86,10 @@ impl Turn<'_> {
         let mut copies = Vec::new();
         for (queue, offset) in places {
             let copy = self.log.read(queue, offset)?.1.message;
-            copies.extend(Some(copy).filter(|copy| queue == retries.queue || super::delay::target_of(copy) == Some(retries.queue)));
+            copies.extend(
+                Some(copy)
+                    .filter(|copy| queue == retries.queue || super::delay::target_of(copy) == Some(retries.queue)),
+            );
         }
         Ok(copies)
     }

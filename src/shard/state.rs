@@ -14,7 +14,8 @@ use super::{
     traffic::Traffic,
 };
 use crate::model::{
-    FeatureLevel, KeyId, Millis, Offset, QueueId, QueueNumber, ShardAddress, ShardNumber, Stamp, Token, TopicConfig, TopicId, limits,
+    FeatureLevel, KeyId, Millis, Offset, QueueId, QueueNumber, ShardAddress, ShardNumber, Stamp, Token, TopicConfig,
+    TopicId, limits,
 };
 
 #[derive(Debug, Clone, Default)]
@@ -267,7 +268,9 @@ impl State {
                 }
             }
             Change::Level(level) => self.logged_level = level,
-            Change::Filter { group, topic, filter } => drop(self.filters.entry(group).or_default().insert(topic, filter)),
+            Change::Filter { group, topic, filter } => {
+                drop(self.filters.entry(group).or_default().insert(topic, filter))
+            }
             Change::Marked(lane, mark) => self.lane_mut(lane).history.add(mark),
             Change::InStep(lane, member, true) => drop(self.lane_mut(lane).in_step.insert(member)),
             Change::InStep(lane, member, false) => drop(self.lane_mut(lane).in_step.remove(&member)),

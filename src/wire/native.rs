@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::request::requests;
 use crate::model::{
-    GroupConfig, KeyHash, Message, Millis, Offset, Outcome, Place, Placement, QueueNumber, ShardAddress, ShardNumber, Stored,
-    Token,
+    GroupConfig, KeyHash, Message, Millis, Offset, Outcome, Place, Placement, QueueNumber, ShardAddress, ShardNumber,
+    Stored, Token,
 };
 
 requests! {

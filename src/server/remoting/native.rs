@@ -126,7 +126,9 @@ pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Resp
             |agree: &AgreeFilter| rights.consume(&agree.group, &agree.subscription.topic),
             |turn, agree| turn.agree_filter(&agree),
         ),
-        GiveUp::CODE => call.turn(|give_up: &GiveUp| rights.group(&give_up.group), |turn, give_up| turn.stock_give_up(&give_up)),
+        GiveUp::CODE => {
+            call.turn(|give_up: &GiveUp| rights.group(&give_up.group), |turn, give_up| turn.stock_give_up(&give_up))
+        }
         Renew::CODE => call.lease(|renew: &Renew| rights.group(&renew.group), |turn, renew| turn.renew(&renew)),
         Leave::CODE => call.turn(|leave: &Leave| rights.group(&leave.group), |turn, leave| turn.leave(&leave)),
         FindGroup::CODE => {
@@ -145,7 +147,10 @@ pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Resp
 fn join(call: Call<'_>, rights: &Rights) {
     let (address, others) = (call.session.caller.address, OtherShards::new(call.session, rights));
     let allow = |join: &Join| {
-        join.subscriptions.iter().try_for_each(|wanted| rights.consume(&join.group, &wanted.topic)).and(rights.group(&join.group))
+        join.subscriptions
+            .iter()
+            .try_for_each(|wanted| rights.consume(&join.group, &wanted.topic))
+            .and(rights.group(&join.group))
     };
     call.task(allow, |reign, join| async move {
         let attempt = || async { tokio::join!(reign.ask(|turn| turn.join(join.clone(), address)), reign.confirm()).0 };

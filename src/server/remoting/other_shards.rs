@@ -36,7 +36,9 @@ impl OtherShards {
         let answer = async { cluster.link(shard, PATIENCE).await?.request(request, PATIENCE).await };
         answer.await.map_err(|error| match error {
             CallError::Refused(refusal) => refusal,
-            CallError::Unreachable(why) => Busy.because(format!("shard {shard} must take part, and does not answer: {why}")),
+            CallError::Unreachable(why) => {
+                Busy.because(format!("shard {shard} must take part, and does not answer: {why}"))
+            }
         })
     }
 
@@ -50,7 +52,12 @@ impl OtherShards {
         let shards = shards?;
         for round in [Agreement::Check, Agreement::Propose, Agreement::Accept] {
             for (subscription, shards) in subscriptions.iter().zip(&shards) {
-                let request = AgreeFilter { group: group.into(), member: member.into(), subscription: subscription.clone(), round };
+                let request = AgreeFilter {
+                    group: group.into(),
+                    member: member.into(),
+                    subscription: subscription.clone(),
+                    round,
+                };
                 for shard in shards {
                     match self.request(*shard, &request).await {
                         // A leader of feature level 1 goes by its own members alone.
@@ -70,7 +77,9 @@ impl OtherShards {
         attempt: impl Fn() -> F,
     ) -> Result<T, Refusal> {
         match attempt().await {
-            Err(Refusal { kind: Busy, .. }) if Box::pin(self.agree(group, member, subscriptions)).await? => attempt().await,
+            Err(Refusal { kind: Busy, .. }) if Box::pin(self.agree(group, member, subscriptions)).await? => {
+                attempt().await
+            }
             answer => answer,
         }
     }

@@ -58,7 +58,9 @@ impl Turn<'_> {
         if consumer.group == TOOLS_GROUP {
             return Ok(());
         }
-        consumer.subscriptions.retain(|topic, _| names::retry_group(topic).is_none() && topic.len() <= limits::TOPIC_NAME_BYTES);
+        consumer
+            .subscriptions
+            .retain(|topic, _| names::retry_group(topic).is_none() && topic.len() <= limits::TOPIC_NAME_BYTES);
         if consumer.caller.library.pulls {
             self.complete_from_pulls(&mut consumer);
         }
@@ -131,7 +133,13 @@ impl Turn<'_> {
     }
 
     /// A client filters by itself too. So where it `refilters`, its commits may cover messages that it has thrown away.
-    fn unsubscribe(&mut self, group: &str, client_id: &str, address: SocketAddr, refilters: impl Fn(&str, &TagFilter) -> bool) {
+    fn unsubscribe(
+        &mut self,
+        group: &str,
+        client_id: &str,
+        address: SocketAddr,
+        refilters: impl Fn(&str, &TagFilter) -> bool,
+    ) {
         let Some((group, id)) = self.identify(group, client_id, address) else { return };
         let subscriptions = &self.state.groups[&group].members[&id].subscriptions;
         let topics = subscriptions.iter().filter(|(topic, filter)| refilters(topic, filter));
@@ -151,18 +159,24 @@ impl Turn<'_> {
                 return Err(would_break_order(&consumer.group, name));
             }
         }
-        let readable = |(topic, _): &(&String, &TagFilter)| self.check_topics(&consumer.group, [topic.as_str()]).is_ok();
+        let readable =
+            |(topic, _): &(&String, &TagFilter)| self.check_topics(&consumer.group, [topic.as_str()]).is_ok();
         if !consumer.subscriptions.iter().any(|subscription| readable(&subscription)) {
             self.check_topics(&consumer.group, consumer.subscriptions.keys().map(String::as_str))?;
         }
-        self.check_filters(&consumer.group, name, consumer.subscriptions.iter().filter(readable).filter(|_| !consumer.broadcasting))
+        self.check_filters(
+            &consumer.group,
+            name,
+            consumer.subscriptions.iter().filter(readable).filter(|_| !consumer.broadcasting),
+        )
     }
 
     fn check_model(&self, group: GroupId, member: &str, broadcasting: bool) -> Result<()> {
         let group = &self.state.groups[&group];
         if group.config.declared && broadcasting != (group.model == MessageModel::Broadcasting) {
             let (name, member, model) = (&group.config.name, names::quoted(member), group.model);
-            let why = format!("group {name} has messageModel {model:?}, but member {member} does not; change one of them");
+            let why =
+                format!("group {name} has messageModel {model:?}, but member {member} does not; change one of them");
             return Err(Conflict.because(why));
         }
         Ok(())
@@ -172,7 +186,8 @@ impl Turn<'_> {
     fn enrol(&mut self, consumer: StockConsumer, member: Member) -> Result<()> {
         let StockConsumer { group: name, broadcasting, start, caller, subscriptions, .. } = consumer;
         let message_model = if broadcasting { MessageModel::Broadcasting } else { MessageModel::Clustering };
-        let group = self.group_on_first_use(&name, || GroupConfig { message_model, ..implicit_group(&name, Ordering::Queue) })?;
+        let group =
+            self.group_on_first_use(&name, || GroupConfig { message_model, ..implicit_group(&name, Ordering::Queue) })?;
         if !broadcasting {
             self.adopt_model(group, message_model);
         }
@@ -218,7 +233,11 @@ impl Turn<'_> {
     }
 
     pub(in crate::shard) fn reconsider_applicants(&mut self) {
-        let waiting = self.live.connections.iter().flat_map(|(address, found)| found.applicants.keys().map(|group| (*address, group.clone())));
+        let waiting = self
+            .live
+            .connections
+            .iter()
+            .flat_map(|(address, found)| found.applicants.keys().map(|group| (*address, group.clone())));
         for (address, group) in waiting.collect::<Vec<_>>() {
             // Only a request of its own can make the shards agree on its filter, so it is prompted to make one.
             if self.stock_reconsider(&group, address).is_err_and(|refusal| refusal.kind == Busy) {
@@ -232,8 +251,12 @@ impl Turn<'_> {
         let consumer = self.claim_at(group, address)?;
         let name = self.record_for(group, &consumer.client_id, consumer.caller).name;
         self.check_consumer(&consumer, &name).err().filter(|refusal| refusal.kind == Busy)?;
-        let readable = consumer.subscriptions.iter().filter(|(topic, _)| self.check_topics(group, [topic.as_str()]).is_ok());
-        Some((name, readable.map(|(topic, filter)| Subscription { topic: topic.clone(), filter: filter.to_string() }).collect()))
+        let readable =
+            consumer.subscriptions.iter().filter(|(topic, _)| self.check_topics(group, [topic.as_str()]).is_ok());
+        Some((
+            name,
+            readable.map(|(topic, filter)| Subscription { topic: topic.clone(), filter: filter.to_string() }).collect(),
+        ))
     }
 
     /// Why a member on record may not consume at all.
@@ -244,7 +267,8 @@ impl Turn<'_> {
         if let Err(refusal) = self.check_model(id, &found.name, stock.broadcasting) {
             return Some(refusal);
         }
-        let is_namesake = |other: &Member| other.stock().is_some_and(|other| other.present && other.client_id == stock.client_id);
+        let is_namesake =
+            |other: &Member| other.stock().is_some_and(|other| other.present && other.client_id == stock.client_id);
         let may_be_twin = !stock.broadcasting && !stock.client_id.is_empty() && found.name != stock.client_id;
         (may_be_twin && group.members.range(..member).any(|(_, other)| is_namesake(other))).then(|| {
             Conflict.because(format!(
@@ -261,9 +285,13 @@ impl Turn<'_> {
         let subscription = record.subscriptions.get_key_value(&queue.topic);
         let is_own_retry_queue = names::retry_group(&queue.topic) == Some(name) && !record.subscriptions.is_empty();
         if subscription.is_none() && !is_own_retry_queue {
-            return Err(Stale.because(format!("the consumer's last heartbeat did not subscribe to topic {}", names::quoted(&queue.topic))));
+            return Err(Stale.because(format!(
+                "the consumer's last heartbeat did not subscribe to topic {}",
+                names::quoted(&queue.topic)
+            )));
         }
-        let claim = subscription.filter(|(topic, filter)| !record.broadcasts() && !self.state.accepts(name, topic, filter));
+        let claim =
+            subscription.filter(|(topic, filter)| !record.broadcasts() && !self.state.accepts(name, topic, filter));
         let checked = self.stock_obstacle(group, member).map_or(Ok(()), Err);
         let checked = checked.and_then(|()| self.check_topics(name, [queue.topic.as_str()]));
         if let Err(refusal) = checked.and_then(|()| self.check_filters(name, &record.name, claim)) {

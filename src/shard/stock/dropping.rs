@@ -36,8 +36,14 @@ enum Cycle {
     #[default]
     None,
     /// It begins with the first list after `at`, unless the client has started over on all these queues by then.
-    Due { at: Millis, queues: FxHashSet<QueueId> },
-    Running { lists: usize, until: Millis },
+    Due {
+        at: Millis,
+        queues: FxHashSet<QueueId>,
+    },
+    Running {
+        lists: usize,
+        until: Millis,
+    },
 }
 
 impl Drops {
@@ -78,7 +84,9 @@ impl Turn<'_> {
     /// The member has shown that it still has the queue as it was. A listener that is running can keep it from dropping
     /// the queue, so each further cycle comes later and lasts longer.
     pub(super) fn insist_on_drop(&mut self, id: LaneId, member: MemberId) {
-        let can_move = self.stock_of(id.group, member).library.drops_when_moved() && self.is_begun(id) && self.reader(id, member) == Reader::Stale;
+        let can_move = self.stock_of(id.group, member).library.drops_when_moved()
+            && self.is_begun(id)
+            && self.reader(id, member) == Reader::Stale;
         let (now, silence) = (self.now.steady, self.silence_to_wait_for(id.group, member));
         let drops = &mut self.live_stock(id.group, member).drops;
         let pause = match drops.failures(now) {

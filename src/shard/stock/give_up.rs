@@ -69,10 +69,16 @@ impl Turn<'_> {
         self.log.read(id.queue, offset)?;
         let is_follower = |later, entry: &_| unit_of(ordering, later, entry) == key && lane.is_unsettled(key, later);
         let caches_followers = disposition == Disposition::Park
-            && self.scan(id.queue, offset + 1..window.next, 256, |later, entry| !is_follower(later, entry))? < window.next;
+            && self.scan(id.queue, offset + 1..window.next, 256, |later, entry| !is_follower(later, entry))?
+                < window.next;
         self.settle_given(id, holder, offset)?;
         self.open_key(id, offset, key);
-        self.set_aside(id, key, Failure { offset, attempts, crashes: 0, error: UNTOLD.into(), since: self.now.wall }, disposition)?;
+        self.set_aside(
+            id,
+            key,
+            Failure { offset, attempts, crashes: 0, error: UNTOLD.into(), since: self.now.wall },
+            disposition,
+        )?;
         if caches_followers {
             self.restart_stock_holder(id);
             return Err(Conflict.because("the message is dead-lettered and its key parked; this consumer must drop the later messages that it has fetched"));
@@ -89,7 +95,8 @@ impl Turn<'_> {
         (level, max_retries): (i32, u32),
         address: SocketAddr,
     ) -> Result<()> {
-        let topic = self.state.topic_name(queue.topic).ok_or_else(|| Refusal::invalid("the message's topic was deleted"))?;
+        let topic =
+            self.state.topic_name(queue.topic).ok_or_else(|| Refusal::invalid("the message's topic was deleted"))?;
         let id = LaneId { group: self.state.group_id(name)?, queue };
         self.check_topics(name, [topic])?;
         let (group, (_, stored)) = (&self.state.groups[&id.group], self.log.read(queue, offset)?);
@@ -103,7 +110,10 @@ impl Turn<'_> {
             return Err(not_the_holder(name));
         }
         self.check_room_for_copies()?;
-        let mut copy = self.failed_copy(queue, &Failure { offset, attempts, crashes: 0, error: UNTOLD.into(), since: self.now.wall })?;
+        let mut copy = self.failed_copy(
+            queue,
+            &Failure { offset, attempts, crashes: 0, error: UNTOLD.into(), since: self.now.wall },
+        )?;
         let origin_id = copy.properties.get(properties::ORIGIN_ID).or(copy.id()).unwrap_or_default();
         copy.properties = copy.properties.with(&[(properties::ORIGIN_ID, origin_id)]);
         // A repeat is recognised by its place, since two messages can have the same id and content.
@@ -116,7 +126,13 @@ impl Turn<'_> {
     }
 
     /// Takes a message that a consumer sends to its own retry topic, and that does not say where it is stored.
-    pub fn stock_send_to_retry(&mut self, name: &str, mut message: Message, max_retries: Option<u32>, address: SocketAddr) -> Result<()> {
+    pub fn stock_send_to_retry(
+        &mut self,
+        name: &str,
+        mut message: Message,
+        max_retries: Option<u32>,
+        address: SocketAddr,
+    ) -> Result<()> {
         message.check()?;
         let group = self.state.group_id(name)?;
         if self.state.groups[&group].keeps_order() {
@@ -138,7 +154,9 @@ impl Turn<'_> {
         let found = &self.state.groups[&group];
         let topic = copy.properties.get(properties::ORIGIN_TOPIC).unwrap_or_default();
         let (key, body, mut matches) = (key_id(Facts::of(copy).key), copy.plain_body().ok(), Vec::new());
-        let is_held = |id: &LaneId| self.is_begun(*id) && self.stock_holder(*id).is_some_and(|holder| found.members[&holder].address == address);
+        let is_held = |id: &LaneId| {
+            self.is_begun(*id) && self.stock_holder(*id).is_some_and(|holder| found.members[&holder].address == address)
+        };
         for id in self.state.queues_of(topic).map(|queue| LaneId { group, queue }).filter(is_held) {
             let allowance = Allowance { messages: CACHED_AT_MOST, bytes: limits::REPLY_BYTES as u64 };
             let picked = self.pick_deliverable(id, self.resume_at(id), TagFilter::everything(), allowance)?;

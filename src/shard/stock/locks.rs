@@ -52,9 +52,17 @@ impl Turn<'_> {
 
     /// Grants or renews what it can, and says for each queue whether it did. Without a heartbeat nothing is known of the
     /// client's filter or start, so it gets nothing.
-    pub fn stock_lock(&mut self, group: &str, client_id: &str, address: SocketAddr, queues: &[StockQueue]) -> Vec<bool> {
+    pub fn stock_lock(
+        &mut self,
+        group: &str,
+        client_id: &str,
+        address: SocketAddr,
+        queues: &[StockQueue],
+    ) -> Vec<bool> {
         let known = self.identify(group, client_id, address);
-        let Some((id, member)) = known.filter(|(id, member)| !self.state.groups[id].members[member].subscriptions.is_empty()) else {
+        let Some((id, member)) =
+            known.filter(|(id, member)| !self.state.groups[id].members[member].subscriptions.is_empty())
+        else {
             return vec![false; queues.len()];
         };
         let (record, was_shut_out) = (self.state.groups[&id].members[&member].clone(), self.is_shut_out(id, member));
@@ -94,7 +102,14 @@ impl Turn<'_> {
         Ok(true)
     }
 
-    pub fn stock_unlock(&mut self, group: &str, client_id: &str, address: SocketAddr, one_way: bool, queues: &[StockQueue]) {
+    pub fn stock_unlock(
+        &mut self,
+        group: &str,
+        client_id: &str,
+        address: SocketAddr,
+        one_way: bool,
+        queues: &[StockQueue],
+    ) {
         let Some((group, member)) = self.identify(group, client_id, address) else { return };
         let (mut released, now) = (false, self.now.steady);
         for queue in queues {
@@ -125,7 +140,8 @@ impl Turn<'_> {
         let lease = found.members[&member].lease;
         // A holder that has been silent for as long is frozen or dead, and the others must not wait for it.
         let live = found.live_member(member);
-        if live.expires_at + lease.min(SILENCE_LIMIT) / 3 * 2 <= self.now.steady + SILENCE_LIMIT && live.expires_at != 0 {
+        if live.expires_at + lease.min(SILENCE_LIMIT) / 3 * 2 <= self.now.steady + SILENCE_LIMIT && live.expires_at != 0
+        {
             live.expires_at = live.expires_at.min(self.now.steady);
             self.stock_absent(id.group, member);
         }

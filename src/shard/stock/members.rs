@@ -46,7 +46,8 @@ impl Turn<'_> {
         if let Some(&known) = group.stock_ids.get(&address).filter(|known| has_id(&group.members[known])) {
             return Some((id, known));
         }
-        let mut namesakes: Vec<_> = group.members.iter().filter(|(_, member)| !client_id.is_empty() && has_id(member)).collect();
+        let mut namesakes: Vec<_> =
+            group.members.iter().filter(|(_, member)| !client_id.is_empty() && has_id(member)).collect();
         if namesakes.iter().any(|(_, member)| member.is_present()) {
             namesakes.retain(|(_, member)| member.is_present());
         }
@@ -61,7 +62,9 @@ impl Turn<'_> {
             return Member { address, ..self.state.groups[&group].members[&known].clone() };
         }
         let first = if client_id.is_empty() { address.to_string() } else { client_id.into() };
-        let taken = |name: &String| self.state.group_id(group).is_ok_and(|id| self.state.groups[&id].member_ids.contains_key(name));
+        let taken = |name: &String| {
+            self.state.group_id(group).is_ok_and(|id| self.state.groups[&id].member_ids.contains_key(name))
+        };
         let mut names = std::iter::once(first.clone()).chain((2..).map(|count| format!("{first} #{count}")));
         let name = names.find(|name| !taken(name)).expect("there are names without end");
         let role = Role::Stock(Stock { client_id: client_id.into(), library, ..Stock::default() });
@@ -70,7 +73,12 @@ impl Turn<'_> {
 
     /// The member behind a request about one queue. Some clients reconnect and do not name themselves for 20 s, so an
     /// unknown connection is taken for a disconnected reader on its host, unless a stale client could be behind it.
-    pub(super) fn caller(&mut self, group: &str, queue: &StockQueue, address: SocketAddr) -> Option<(GroupId, MemberId)> {
+    pub(super) fn caller(
+        &mut self,
+        group: &str,
+        queue: &StockQueue,
+        address: SocketAddr,
+    ) -> Option<(GroupId, MemberId)> {
         if let Some((id, member)) = self.stock_member(group, address) {
             if self.stock_of(id, member).present {
                 self.heard(id, member);
@@ -81,7 +89,9 @@ impl Turn<'_> {
         let found = &self.state.groups[&id];
         let lane = found.lanes.get(&self.existing_queue(queue).ok()??)?;
         let is_away = |member: &MemberId| {
-            found.members[member].stock().is_some() && found.members[member].address.ip() == address.ip() && !self.is_connected(id, *member)
+            found.members[member].stock().is_some()
+                && found.members[member].address.ip() == address.ip()
+                && !self.is_connected(id, *member)
         };
         let member = lane.holder().into_iter().chain(lane.in_step.iter().rev().copied()).find(is_away)?;
         let client_id = &self.stock_of(id, member).client_id;
@@ -97,14 +107,20 @@ impl Turn<'_> {
     }
 
     /// Records a member as present, changed by `change`, and tells the others if that alters their shares.
-    pub(super) fn put_stock(&mut self, group: GroupId, mut member: Member, change: impl FnOnce(&mut Stock)) -> MemberId {
+    pub(super) fn put_stock(
+        &mut self,
+        group: GroupId,
+        mut member: Member,
+        change: impl FnOnce(&mut Stock),
+    ) -> MemberId {
         if let Role::Stock(stock) = &mut member.role {
             stock.present = true;
             change(stock);
         }
         let found = &self.state.groups[&group];
         let before = found.member_ids.get(&member.name).map(|id| &found.members[id]);
-        let alters_shares = before.is_none_or(|before| !before.is_present() || before.subscriptions != member.subscriptions);
+        let alters_shares =
+            before.is_none_or(|before| !before.is_present() || before.subscriptions != member.subscriptions);
         if alters_shares {
             self.reshare(group, &member);
         }
@@ -142,7 +158,8 @@ impl Turn<'_> {
         for group in groups {
             if let Some((group, id)) = self.stock_member(group, address) {
                 let live = self.state.group_mut(group).live_member(id);
-                (live.stock.connected, live.expires_at) = (false, live.expires_at.min(self.now.steady + RECONNECT_GRACE));
+                (live.stock.connected, live.expires_at) =
+                    (false, live.expires_at.min(self.now.steady + RECONNECT_GRACE));
             }
         }
     }

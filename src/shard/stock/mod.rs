@@ -14,6 +14,7 @@ mod offsets;
 mod pull;
 mod reader;
 mod seeks;
+mod send;
 mod shares;
 
 use std::{

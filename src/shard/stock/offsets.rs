@@ -34,7 +34,8 @@ impl Turn<'_> {
     /// Whether a new group gets all of a queue, though its client asks for the last offset.
     fn is_young(&self, group: &str, queue: QueueId) -> bool {
         let topic = &self.state.topics[&queue.topic];
-        let mut others = self.state.groups.values().filter(|other| other.parent.is_none() && other.config.name != group);
+        let mut others =
+            self.state.groups.values().filter(|other| other.parent.is_none() && other.config.name != group);
         (self.state.queue(queue).start == 0 && topic.bytes <= YOUNG_BYTES)
             || !others.any(|other| other.config.topics.contains(&topic.config.name))
     }
@@ -87,7 +88,8 @@ impl Turn<'_> {
         let lane = self.state.group_id(name).ok().map(|group| LaneId { group, queue });
         let start = || self.stock_start(name, queue, asker.map(|(_, member)| member));
         let Some(id) = lane.filter(|id| self.is_begun(*id)) else {
-            let offset = |start| lane.map_or_else(|| self.offset_at(queue, start), |id| self.cursor_or_start(id, Some(start)));
+            let offset =
+                |start| lane.map_or_else(|| self.offset_at(queue, start), |id| self.cursor_or_start(id, Some(start)));
             return start().map(offset).transpose();
         };
         let left_open = self.state.lane(id).phase == Phase::Provisional && start().is_none();
@@ -135,8 +137,13 @@ impl Turn<'_> {
         if let Some(window) = reader.window() {
             self.settle_given(id, member, offset.min(window.next))?;
         }
-        let has_queue = self.state.lane(id).holder().map_or(!self.stock_of(group, member).orderly, |holder| holder == member);
-        if if has_queue { matches!(reader, Reader::Stale | Reader::Recalled { .. }) } else { self.has_lapsed(group, member) } {
+        let has_queue =
+            self.state.lane(id).holder().map_or(!self.stock_of(group, member).orderly, |holder| holder == member);
+        if if has_queue {
+            matches!(reader, Reader::Stale | Reader::Recalled { .. })
+        } else {
+            self.has_lapsed(group, member)
+        } {
             self.insist_on_drop(id, member);
         }
         Ok(())

@@ -55,11 +55,17 @@ impl Pulled {
 }
 
 fn must_start_over(id: LaneId) -> Refusal {
-    Stale.because(format!("this consumer must drop queue {} and take it again from the group's progress", id.queue.number))
+    Stale.because(format!(
+        "this consumer must drop queue {} and take it again from the group's progress",
+        id.queue.number
+    ))
 }
 
 fn holds_no_lock(group: &str, queue: &StockQueue) -> Refusal {
-    Stale.because(format!("group {group} keeps order, and this consumer does not hold the lock on queue {}", queue.queue))
+    Stale.because(format!(
+        "group {group} keeps order, and this consumer does not hold the lock on queue {}",
+        queue.queue
+    ))
 }
 
 impl Turn<'_> {
@@ -86,7 +92,8 @@ impl Turn<'_> {
         if pull.filter.as_ref().is_some_and(|filter| !filter.is_everything() && filter != self.state.filter_of(id)) {
             return Err(Stale.because("the pull has another filter than the consumer's last heartbeat"));
         }
-        let waits = token.is_none() && !self.is_retry_queue(id.queue) && !self.is_served(group, member, &pull.from.topic);
+        let waits =
+            token.is_none() && !self.is_retry_queue(id.queue) && !self.is_served(group, member, &pull.from.topic);
         match (self.seeks(id, member), waits) {
             (true, true) => Ok(pulled),
             (true, false) => match self.seek(id, member, pull.offset, caller.address)? {
@@ -110,11 +117,14 @@ impl Turn<'_> {
         if !broadcasts && group.is_some_and(|group| group.keeps_order()) {
             return Err(holds_no_lock(&pull.group, &pull.from));
         } else if !broadcasts && pull.filter.is_none() {
-            return Err(Stale.because(format!("group {} has had no heartbeat from this consumer", names::quoted(&pull.group))));
+            return Err(
+                Stale.because(format!("group {} has had no heartbeat from this consumer", names::quoted(&pull.group)))
+            );
         } else if group.is_some() {
             self.check_topics(&pull.group, [pull.from.topic.as_str()])?;
         }
-        let queue = self.existing_queue(&pull.from)?.ok_or_else(|| NoTopic.because("the topic has had no message yet"))?;
+        let queue =
+            self.existing_queue(&pull.from)?.ok_or_else(|| NoTopic.because("the topic has had no message yet"))?;
         let pulled = self.nothing(queue, pull);
         if group.is_some_and(|group| group.config.paused) {
             return Ok(pulled);
@@ -133,7 +143,8 @@ impl Turn<'_> {
         let shared = (first && shares && self.is_begun(id)).then(|| self.stock_resume_at(id).max(pulled.bounds.start));
         let own = group.members[&member].subscriptions.get(&pull.from.topic);
         let filter = pull.filter.as_ref().or(own).unwrap_or(TagFilter::everything()).clone();
-        let pulled = self.read_freely(pull, shared.map_or(pull.offset, |shared| shared.min(pull.offset)), &filter, pulled)?;
+        let pulled =
+            self.read_freely(pull, shared.map_or(pull.offset, |shared| shared.min(pull.offset)), &filter, pulled)?;
         self.tenure(id, member).pulled = true;
         Ok(pulled)
     }
@@ -150,7 +161,14 @@ impl Turn<'_> {
     }
 
     /// For a listener, which must follow the group's progress. One that `waits` is given nothing for now.
-    fn follow(&mut self, id: LaneId, member: MemberId, (pull, address): (&Pull, SocketAddr), waits: bool, pulled: Pulled) -> Result<Pulled> {
+    fn follow(
+        &mut self,
+        id: LaneId,
+        member: MemberId,
+        (pull, address): (&Pull, SocketAddr),
+        waits: bool,
+        pulled: Pulled,
+    ) -> Result<Pulled> {
         let tenure = self.tenure(id, member);
         // The client has dropped the queue since it made this pull, and would take any answer's offset for handled.
         if pull.tenure.is_some_and(|number| number != tenure.number) {
@@ -164,10 +182,16 @@ impl Turn<'_> {
         let progress = self.stock_resume_at(id);
         let window = match self.reader(id, member) {
             Reader::Reading(window) if pull.offset <= window.next.max(progress) => {
-                if window.exact { window } else { Window::at(pull.offset.max(progress)) }
+                if window.exact {
+                    window
+                } else {
+                    Window::at(pull.offset.max(progress))
+                }
             }
             Reader::Starting if pull.offset <= progress => Window::at(progress),
-            Reader::Moved { to, address: told } if (to, told) == (pull.offset, address) && to <= progress => Window::at(progress),
+            Reader::Moved { to, address: told } if (to, told) == (pull.offset, address) && to <= progress => {
+                Window::at(progress)
+            }
             Reader::Recalled { .. } => {
                 self.insist_on_drop(id, member);
                 return Err(must_start_over(id));
@@ -218,9 +242,14 @@ impl Turn<'_> {
         let from = if seeks { pull.offset } else { pull.offset.max(self.stock_resume_at(id)) };
         let picked = self.pick(id.queue, from, allowance(pull), |offset, entry| {
             let key = unit_of(ordering, offset, entry);
-            let is_due = || lane.is_unsettled(key, offset) && lane.open.get(&key).is_none_or(|open| !open.hold.is_set_aside());
-            let is_ours = |topics: &Vec<String>| self.addressee(id, offset, |origin| topics.iter().any(|topic| topic == origin)) == Addressee::This;
-            filter.wants_hash(entry.traits.tag) && ((seeks && offset >= pulled.bounds.start) || is_due()) && topics.as_ref().is_none_or(is_ours)
+            let is_due =
+                || lane.is_unsettled(key, offset) && lane.open.get(&key).is_none_or(|open| !open.hold.is_set_aside());
+            let is_ours = |topics: &Vec<String>| {
+                self.addressee(id, offset, |origin| topics.iter().any(|topic| topic == origin)) == Addressee::This
+            };
+            filter.wants_hash(entry.traits.tag)
+                && ((seeks && offset >= pulled.bounds.start) || is_due())
+                && topics.as_ref().is_none_or(is_ours)
         })?;
         // Were the parking lost with this leader, the member's commits would pass that key's later messages.
         self.effects.awaits_commit |= lane.by_hold.parked > 0;

@@ -20,9 +20,15 @@ pub enum Reader {
     Starting,
     Reading(Window),
     /// It must drop the queue and gets no more of it, but its commits still count.
-    Recalled { window: Window, since: Millis },
+    Recalled {
+        window: Window,
+        since: Millis,
+    },
     /// Its pull on this connection was answered with where to go on.
-    Moved { to: Offset, address: SocketAddr },
+    Moved {
+        to: Offset,
+        address: SocketAddr,
+    },
     /// Its cache and its offset may be wrong, so nothing that it reports counts until it starts over.
     Stale,
 }
@@ -77,7 +83,11 @@ impl Turn<'_> {
     pub(super) fn stock_resume_at(&self, id: LaneId) -> Offset {
         let lane = self.state.lane(id);
         let held_up = lane.is_held_up().then(|| lane.open.iter().filter(|(_, open)| !open.hold.is_set_aside()));
-        held_up.into_iter().flatten().map(|(key, open)| lane.lowest_of(*key, open)).fold(self.resume_at(id), Offset::min)
+        held_up
+            .into_iter()
+            .flatten()
+            .map(|(key, open)| lane.lowest_of(*key, open))
+            .fold(self.resume_at(id), Offset::min)
     }
 
     /// Settles what a member was given below `through`.

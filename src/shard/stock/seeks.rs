@@ -2,11 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{
-    Library, Pull, Reader, StockCaller, StockConsumer, StockQueue,
-    admission::TOOLS_GROUP,
-    reader::Window,
-};
+use super::{Library, Pull, Reader, StockCaller, StockConsumer, StockQueue, admission::TOOLS_GROUP, reader::Window};
 use crate::{
     model::{MessageModel, Offset, Refusal, Start, TagFilter, names},
     shard::{
@@ -28,7 +24,10 @@ pub(super) struct Seeks {
 impl Turn<'_> {
     pub(super) fn seeks(&self, id: LaneId, member: MemberId) -> bool {
         let (group, stock) = (&self.state.groups[&id.group], self.stock_of(id.group, member));
-        stock.library.pulls && !stock.orderly && !group.keeps_order() && group.lanes.get(&id.queue).is_none_or(|lane| lane.lease.is_none())
+        stock.library.pulls
+            && !stock.orderly
+            && !group.keeps_order()
+            && group.lanes.get(&id.queue).is_none_or(|lane| lane.lease.is_none())
     }
 
     fn seeks_in(&mut self, id: LaneId, member: MemberId) -> &mut Seeks {
@@ -52,10 +51,18 @@ impl Turn<'_> {
     }
 
     /// The member that makes a commit. Any pull consumer becomes one by committing.
-    pub(super) fn committer(&mut self, group: &str, queue: &StockQueue, caller: StockCaller) -> Result<Option<(GroupId, MemberId)>> {
+    pub(super) fn committer(
+        &mut self,
+        group: &str,
+        queue: &StockQueue,
+        caller: StockCaller,
+    ) -> Result<Option<(GroupId, MemberId)>> {
         let known = self.caller(group, queue, caller.address);
         let said_so = || self.live.connections.get(&caller.address).is_some_and(|found| found.pulling.contains(group));
-        if known.map_or_else(|| caller.library.pulls || said_so(), |(group, member)| self.stock_of(group, member).library.pulls) {
+        if known.map_or_else(
+            || caller.library.pulls || said_so(),
+            |(group, member)| self.stock_of(group, member).library.pulls,
+        ) {
             self.check_admitted(group, caller.address)?;
             return self.subscribe(known, group, queue, None, caller);
         }
@@ -85,13 +92,18 @@ impl Turn<'_> {
         let mut consumer = claimed.unwrap_or_else(|| StockConsumer {
             group: name.into(),
             client_id: String::new(),
-            broadcasting: self.state.group_id(name).is_ok_and(|id| self.state.groups[&id].model == MessageModel::Broadcasting),
+            broadcasting: self
+                .state
+                .group_id(name)
+                .is_ok_and(|id| self.state.groups[&id].model == MessageModel::Broadcasting),
             start: None,
             caller: StockCaller { library: Library { pulls: true, ..caller.library }, ..caller },
             subscriptions: Default::default(),
         });
         consumer.caller.address = caller.address;
-        consumer.subscriptions.insert(queue.topic.clone(), filter.unwrap_or(self.state.filter(name, &queue.topic)).clone());
+        consumer
+            .subscriptions
+            .insert(queue.topic.clone(), filter.unwrap_or(self.state.filter(name, &queue.topic)).clone());
         Refusal::past_limit("topics in a group", consumer.subscriptions.len(), crate::model::limits::TOPICS_PER_GROUP)?;
         self.apply_for(consumer, self.now.steady)?;
         Ok(self.stock_member(name, caller.address))
@@ -109,7 +121,13 @@ impl Turn<'_> {
     }
 
     /// The window that a pull consumer's pull extends, or where it must go instead.
-    pub(super) fn seek(&mut self, id: LaneId, member: MemberId, offset: Offset, address: SocketAddr) -> Result<std::result::Result<Window, Offset>> {
+    pub(super) fn seek(
+        &mut self,
+        id: LaneId,
+        member: MemberId,
+        offset: Offset,
+        address: SocketAddr,
+    ) -> Result<std::result::Result<Window, Offset>> {
         let trusted = self.takes_its_word(id, member, offset, address)?;
         let (progress, bounds) = (self.stock_resume_at(id), self.bounds(id.queue));
         let window = match self.reader(id, member) {
@@ -128,7 +146,13 @@ impl Turn<'_> {
         Ok(if possible == offset { Ok(window) } else { Err(possible) })
     }
 
-    pub(super) fn commit_seek(&mut self, id: LaneId, member: MemberId, offset: Offset, address: SocketAddr) -> Result<()> {
+    pub(super) fn commit_seek(
+        &mut self,
+        id: LaneId,
+        member: MemberId,
+        offset: Offset,
+        address: SocketAddr,
+    ) -> Result<()> {
         if offset > self.log.end(id.queue) {
             return Err(Refusal::invalid(format!("offset {offset} is past the end of queue {}", id.queue.number)));
         }

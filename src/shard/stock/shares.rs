@@ -34,7 +34,7 @@ impl Turn<'_> {
     fn peers(&mut self, id: GroupId, address: SocketAddr) -> Vec<String> {
         let group = &self.state.groups[&id];
         let asker = group.stock_ids.get(&address).copied();
-        let takes_part = |(&member, found): &(&MemberId, &Member)| {
+        let takes_part = |&(&member, found): &(&MemberId, &Member)| {
             self.is_listed(id, member)
                 // It still gets a share itself, so that it can show by a lock that it is orderly after all.
                 && (Some(member) == asker || !self.is_shut_out(id, member))
@@ -55,7 +55,10 @@ impl Turn<'_> {
         let found = &group.members[&member];
         found.stock().is_some_and(|stock| stock.present && !stock.broadcasting && !stock.client_id.is_empty())
             && self.stock_obstacle(id, member).is_none()
-            && self.check_filters(&group.config.name, &found.name, &found.subscriptions).err().is_none_or(|refusal| refusal.kind != Conflict)
+            && self
+                .check_filters(&group.config.name, &found.name, &found.subscriptions)
+                .err()
+                .is_none_or(|refusal| refusal.kind != Conflict)
     }
 
     /// Whether a member without a lock gets a topic's messages. Two cohorts would each take all its queues, and no lock
@@ -66,7 +69,8 @@ impl Turn<'_> {
         let earlier = group.members.range(..member).filter(|(_, other)| other.subscriptions.contains_key(topic));
         let oldest = earlier.into_iter().find(|(other, _)| self.is_listed(id, **other));
         found.subscriptions.contains_key(topic)
-            && (self.stock_of(id, member).client_id.is_empty() || oldest.is_none_or(|(_, oldest)| same_topics(oldest, found)))
+            && (self.stock_of(id, member).client_id.is_empty()
+                || oldest.is_none_or(|(_, oldest)| same_topics(oldest, found)))
     }
 
     /// The topics whose retries a member gets.
@@ -96,7 +100,8 @@ impl Turn<'_> {
 
     pub(in crate::shard) fn is_shut_out(&self, group: GroupId, member: MemberId) -> bool {
         let group = &self.state.groups[&group];
-        group.live.members.get(&member).is_some_and(|live| live.stock.shut_out_until > self.now.steady) && group.keeps_order()
+        group.live.members.get(&member).is_some_and(|live| live.stock.shut_out_until > self.now.steady)
+            && group.keeps_order()
     }
 
     /// Refuses a member that pulls without a lock where order is kept.

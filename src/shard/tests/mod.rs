@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, net::SocketAddr, ops::Range};
 
 use super::*;
 use crate::{
-    model::{GroupConfig, Outcome, Properties, Token, TopicConfig, properties},
+    model::{FEATURE_LEVEL, GroupConfig, Outcome, Properties, Token, TopicConfig, properties},
     wire::{
         admin::{DeclareGroup, DeclareTopic, Describe},
         native::{Join, Receipt, Receive, Settle, Subscription, Take},
@@ -151,6 +151,7 @@ impl Shard {
             TopicConfig::new(TOPIC, 1),
         );
         change(&mut config);
+        shard.turn().raise_level(FEATURE_LEVEL);
         shard.turn().declare_topic(DeclareTopic { config, replacing: None }).unwrap();
         shard
     }

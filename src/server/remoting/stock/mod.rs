@@ -5,6 +5,7 @@
 mod hand_back;
 mod members;
 mod mqadmin;
+mod producer;
 mod progress;
 mod pull;
 mod routes;
@@ -17,6 +18,7 @@ use std::{
 
 use bytes::Bytes;
 pub use routes::route_without_leader;
+use tokio::sync::oneshot;
 
 use super::{other_shards::OtherShards, pending::Responder, session::Session};
 use crate::{
@@ -40,8 +42,7 @@ pub struct Conversation {
     pub groups: BTreeSet<String>,
     /// Whether the rules may remember the connection, and so must hear of its end.
     pub is_known: bool,
-    /// Queues for which a send was refused. Sends that were already behind it are refused too, so that none leaves a gap.
-    pub refused_queues: Vec<(String, QueueNumber)>,
+    pub sending: producer::Sending,
     listening: Option<Box<dyn Send + Sync>>,
 }
 
@@ -96,7 +97,10 @@ pub fn handle(session: &mut Session, frame: &Frame, rights: &Rights, responder: 
             progress::look_up(&mut call)
         }
         code::HEARTBEAT => members::heartbeat(&mut call),
-        code::UNREGISTER => members::unregister(&mut call),
+        code::UNREGISTER => {
+            send::unregister(&mut call);
+            members::unregister(&mut call)
+        }
         code::LIST_MEMBERS => members::list(&mut call),
         code::LOCK | code::UNLOCK => members::lock_or_unlock(&mut call),
         code::ROUTE | code::CLUSTER | code::LIST_TOPICS => routes::answer(&mut call),
@@ -166,6 +170,13 @@ impl Call<'_> {
         let (responder, code) = (self.responder(), self.frame.code);
         self.session.reign.decide(decide, move |reply| respond(responder, code, reply));
         Ok(())
+    }
+
+    /// One turn now, whose result comes once it is committed.
+    fn ask<T: Send + 'static>(&self, decide: impl FnOnce(&mut Turn<'_>) -> T) -> oneshot::Receiver<T> {
+        let (sender, answer) = oneshot::channel();
+        self.session.reign.decide(decide, |decided| drop(sender.send(decided)));
+        answer
     }
 
     /// Answers when `reply` is there, unless the session ends first.
