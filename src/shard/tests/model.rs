@@ -301,14 +301,19 @@ impl World {
     }
 
     fn reset(&mut self) {
-        let to = Start::Offset(self.random.u64(..=self.messages.len() as u64));
-        let to = self
-            .shard
-            .turn()
-            .reset(Reset { group: GROUP.into(), topic: Some(TOPIC.into()), queue: Some(0), to })
-            .unwrap()[0]
-            .to as usize;
-        self.messages.iter_mut().enumerate().for_each(|(offset, message)| message.1 = offset < to);
+        let to = self.random.usize(..=self.messages.len());
+        let start = self.shard.report().topics[0].queues[0].start as usize;
+        // Before the queue's start, only what is unsettled is still there.
+        let comes = |offset: usize| offset >= to && (offset >= start || !self.messages[offset].1);
+        let comes: Vec<_> = (0..self.messages.len()).map(comes).collect();
+        let is_busy = (0..start).any(|offset| comes[offset] && self.keys[self.messages[offset].0].wait == Wait::Out);
+        let to = Start::Offset(to as Offset);
+        let moved =
+            self.shard.turn().reset(Reset { group: GROUP.into(), topic: Some(TOPIC.into()), queue: Some(0), to });
+        assert_eq!(moved.is_err(), is_busy);
+        let Ok(moved) = moved else { return };
+        assert_eq!(moved[0].to as usize, comes.iter().position(|comes| *comes).unwrap_or(comes.len()));
+        self.messages.iter_mut().zip(comes).for_each(|(message, comes)| message.1 = !comes);
         self.keys = Default::default();
         for (name, member) in MEMBERS.iter().zip(&mut self.members) {
             for got in std::mem::take(&mut member.held) {
