@@ -68,10 +68,10 @@ impl Message {
         Ok(plain.into())
     }
 
-    /// Whether the body is marked as compressed and cannot be inflated.
+    /// Whether the body is marked as compressed and does not begin as its codec's output does. Inflating all of it would
+    /// cost several times what delivering it does.
     pub fn is_falsely_compressed(&self) -> bool {
-        self.system_flag & Self::COMPRESSED != 0
-            && self.inflater().and_then(|mut plain| io::copy(&mut plain, &mut io::sink())).is_err()
+        self.system_flag & Self::COMPRESSED != 0 && self.inflater().and_then(|mut plain| plain.read(&mut [0])).is_err()
     }
 
     /// Ends one byte past the limit.

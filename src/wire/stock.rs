@@ -228,14 +228,13 @@ mod tests {
     }
 
     #[test]
-    fn a_body_that_cannot_be_inflated_is_delivered_as_plain_bytes() {
+    fn a_body_that_is_wrongly_marked_as_compressed_is_delivered_as_plain_bytes() {
         let mut packed = Vec::new();
         let mut packer = flate2::read::ZlibEncoder::new(&[7; 9_000][..], flate2::Compression::default());
         std::io::copy(&mut packer, &mut packed).unwrap();
         assert_eq!(delivered(&packed, 0x301).system_flag, 0x301);
-        let cut = |bytes| &packed[..packed.len() - bytes];
         let plain = &b"plain text"[..];
-        for (body, flag) in [(cut(1), 1), (cut(10), 1), (plain, 1), (plain, 0x101), (plain, 0x201), (&packed, 0x701)] {
+        for (body, flag) in [(plain, 1), (plain, 0x101), (plain, 0x201), (&packed, 0x701)] {
             let message = delivered(body, flag);
             assert_eq!((&message.body[..], message.system_flag), (body, 0));
         }
