@@ -120,7 +120,7 @@ spec:
                   maxBackoff: 1m
                   maxRetries: 16
                   onExhausted: ParkKey
-                description: What happens when a handler fails. Stock Remoting consumers retry by their own settings instead.
+                description: What happens when a handler fails. Stock Remoting consumers follow only onExhausted, and retry by their own settings.
                 properties:
                   initialBackoff:
                     default: 1s
@@ -159,7 +159,7 @@ spec:
                 - message: initialBackoff cannot be longer than maxBackoff
                   rule: '!self.initialBackoff.matches(''^([0-9]{1,6}(ms|s|m|h))+$'') || !self.maxBackoff.matches(''^([0-9]{1,6}(ms|s|m|h))+$'') || duration(self.initialBackoff) <= duration(self.maxBackoff)'
               startFrom:
-                description: 'Where the group begins in a topic that is new to it: Earliest, Latest or a time such as 2026-01-31T09:00:00+08:00, which is UTC if it has no offset. Left out, a stock Remoting client''s own setting counts, and other members begin at the earliest.'
+                description: 'Where the group begins in a topic that is new to it: Earliest, Latest or a time such as 2026-01-31T09:00:00+08:00, which is UTC if it has no offset. Left out, it begins at the earliest, unless a stock Remoting client asks for a time, or for the last offset of a topic that is no longer young.'
                 maxLength: 80
                 nullable: true
                 type: string

@@ -53,7 +53,7 @@ pub struct ConsumerGroupSpec {
     /// Clustering shares the messages among the members. Broadcasting gives every member every message.
     #[serde(default)]
     pub message_model: MessageModel,
-    /// Where the group begins in a topic that is new to it: Earliest, Latest or a time such as 2026-01-31T09:00:00+08:00, which is UTC if it has no offset. Left out, a stock Remoting client's own setting counts, and other members begin at the earliest.
+    /// Where the group begins in a topic that is new to it: Earliest, Latest or a time such as 2026-01-31T09:00:00+08:00, which is UTC if it has no offset. Left out, it begins at the earliest, unless a stock Remoting client asks for a time, or for the last offset of a topic that is no longer young.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub start_from: Option<StartFrom>,
     /// How queues are shared among Rust clients. Sticky moves as few as it can, Average gives each member a run of each topic, and Circle deals them in turn.
@@ -67,7 +67,7 @@ pub struct ConsumerGroupSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(extend("x-kubernetes-validations" = [rules::duration_between(1, limits::HOLD_MAX)]))]
     pub handler_timeout: Option<Duration>,
-    /// What happens when a handler fails. Stock Remoting consumers retry by their own settings instead.
+    /// What happens when a handler fails. Stock Remoting consumers follow only onExhausted, and retry by their own settings.
     #[serde(default)]
     pub retry: RetrySpec,
     /// While true, the group is given no further messages.

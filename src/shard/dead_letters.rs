@@ -182,9 +182,8 @@ impl Turn<'_> {
         for copy in &copies {
             match self.original(head, &copy.message) {
                 Some((lane, offset, key)) => {
-                    if self.resolve_in_place(lane, key, offset, redrive) && !changed.contains(&lane) {
-                        changed.push(lane);
-                    }
+                    let freed = self.resolve_in_place(lane, key, offset, redrive);
+                    changed.extend(Some(lane).filter(|lane| freed && !changed.contains(lane)));
                 }
                 None if redrive => {
                     let queue = self.system_queue(&names::retry_topic(&request.group));

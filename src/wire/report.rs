@@ -115,7 +115,7 @@ pub struct SplitKey {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct GroupReport {
-    /// As last declared.
+    /// As last declared. An undeclared group has the ordering that its members keep.
     pub config: GroupConfig,
     pub created_at: Millis,
     /// Why a change of ordering or message model has not taken effect yet.
@@ -156,7 +156,7 @@ pub enum MemberKind {
     Resident,
     /// A gRPC or HTTP consumer.
     Visitor,
-    /// A stock Remoting consumer, which follows neither `assignment`, `leaseDuration`, `handlerTimeout` nor `retry`.
+    /// A stock Remoting consumer, which follows neither `assignment`, `leaseDuration`, `handlerTimeout` nor retry counts.
     Stock,
 }
 
