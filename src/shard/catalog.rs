@@ -327,7 +327,12 @@ impl Turn<'_> {
     }
 
     pub fn delete_group(&mut self, DeleteGroup { name, owner }: DeleteGroup) -> Result<()> {
-        let Ok(id) = self.state.group_id(&name) else { return Ok(()) };
+        let Ok(id) = self.state.group_id(&name) else {
+            if names::check_group(&name).is_ok() {
+                self.forget_filters(&name);
+            }
+            return Ok(());
+        };
         check_owner("group", &name, &self.state.groups[&id].config.owner, [&owner; 2])?;
         self.state.lanes_of(id).into_iter().for_each(|lane| self.note_lapse(lane));
         self.live.refusals.forget_group(&name);

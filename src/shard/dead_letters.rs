@@ -217,7 +217,7 @@ impl Turn<'_> {
             }
             Some(_) => return Ok(()),
             None if copy.properties.get(MEMBER).is_some() => "the member that it was for, or its topic, is gone",
-            None if group.model == MessageModel::Broadcasting => "the group's messageModel has changed since",
+            None if group.model == MessageModel::Broadcasting => "each member of the group keeps its own progress",
             None => return self.check_room_for_copies(),
         };
         let [topic, key] = [topic, copy.key()].map(|text| names::quoted(text.unwrap_or_default()));

@@ -39,6 +39,17 @@ impl GroupFilter {
 }
 
 impl State {
+    pub(super) fn put_filter(&mut self, group: String, topic: String, filter: GroupFilter) {
+        let filters = self.filters.entry(group.clone()).or_default();
+        match filter {
+            GroupFilter::Accepted(tags) if tags.is_everything() => filters.remove(&topic),
+            filter => filters.insert(topic, filter),
+        };
+        if filters.is_empty() {
+            self.filters.remove(&group);
+        }
+    }
+
     pub(super) fn filter(&self, group: &str, topic: &str) -> &TagFilter {
         self.filters
             .get(group)
@@ -177,13 +188,24 @@ impl Turn<'_> {
         let Some(&group) = self.state.group_ids.get(group) else { return Ok(()) };
         for id in self.state.queues_of(topic).map(|queue| LaneId { group, queue }) {
             if self.is_begun(id) && self.state.lane(id).history.filter() != filter {
-                self.distrust_readers(id);
                 self.keep_excluded(id, filter)?;
+                self.distrust_readers(id);
                 self.mark_filter(id, self.state.lane(id).cursor);
                 self.mark_open_keys(id, Offset::MAX, &Fate::Offered(filter.clone()));
             }
         }
         Ok(())
+    }
+
+    /// A shard can have agreed to the filters of a group that it never had.
+    pub(super) fn forget_filters(&mut self, group: &str) {
+        for topic in self.state.filters.get(group).cloned().unwrap_or_default().into_keys() {
+            self.emit(Change::Filter {
+                group: group.into(),
+                topic,
+                filter: GroupFilter::Accepted(TagFilter::default()),
+            });
+        }
     }
 
     /// Notes that the lane's messages are offered under the group's present filter from `from` on.
@@ -203,6 +225,7 @@ impl Turn<'_> {
         for (key, offset) in unfinished {
             let lane = self.state.lane(id);
             if lane.is_parked_at(key, offset)
+                || lane.open[&key].out().is_some()
                 || self.entry(id.queue, offset)?.is_none_or(|entry| filter.wants_hash(entry.traits.tag))
             {
                 continue;

@@ -92,7 +92,7 @@ impl Turn<'_> {
     pub(super) fn own_up_to_no_order(&mut self, id: GroupId) {
         let group = &self.state.groups[&id];
         let has_keys = group.lanes.iter().any(|(queue, lane)| !lane.open.is_empty() && !self.is_retry_queue(*queue));
-        if !group.config.declared && !has_keys && self.has_retries(id) {
+        if !group.config.declared && !group.keeps_order() && !has_keys && self.has_retries(id) {
             self.emit(Change::Mode { group: id, ordering: Ordering::None, model: group.model });
         }
     }

@@ -168,11 +168,11 @@ impl Turn<'_> {
         // A failure may copy a large message, and one request may report thousands.
         self.log.boundary();
         let (lane, retry) = (self.state.lane(id), self.state.groups[&id.group].config.retry);
-        if lane.is_rewound() {
+        let open = lane.open[&key].clone();
+        if lane.is_rewound() && open.out().is_some() {
             self.take_back(id, key);
             return Ok(());
         }
-        let open = lane.open[&key].clone();
         let before = open.failure_at(offset);
         let (attempts, crashes) = before.map_or((1, 0), |before| (before.attempts.saturating_add(1), before.crashes));
         let spent = attempts > retry.max_retries;

@@ -268,9 +268,7 @@ impl State {
                 }
             }
             Change::Level(level) => self.logged_level = level,
-            Change::Filter { group, topic, filter } => {
-                drop(self.filters.entry(group).or_default().insert(topic, filter))
-            }
+            Change::Filter { group, topic, filter } => self.put_filter(group, topic, filter),
             Change::Marked(lane, mark) => self.lane_mut(lane).history.add(mark),
             Change::InStep(lane, member, true) => drop(self.lane_mut(lane).in_step.insert(member)),
             Change::InStep(lane, member, false) => drop(self.lane_mut(lane).in_step.remove(&member)),

@@ -67,6 +67,7 @@ mirrors! {
         lanes: BTreeMap<QueueId, Lane>,
         letters: Letters,
         totals: Totals,
+        #[serde(default)]
         lost_a_topic: bool,
 
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -87,6 +88,7 @@ pub struct Lane {
     released_by: Option<u64>,
     lapsed_on: Option<u64>,
     rewound: bool,
+    #[serde(default)]
     rewound_from: u64,
     provisional: bool,
     lowest_dead: Option<u64>,

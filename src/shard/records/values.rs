@@ -65,7 +65,12 @@ pub struct Stock {
     start: Option<Start>,
     /// Level 1 requires this field. It is written as false and not read.
     must_drop: bool,
+    #[serde(default = "unknown_library")]
     library: Library,
+}
+
+fn unknown_library() -> Library {
+    Mirror::of(&stock::Library::default())
 }
 
 impl Mirror<stock::Stock> for Stock {
@@ -131,7 +136,7 @@ mirrors! {
     };
     struct Library for stock::Library { language: Language, version: i32, pulls: bool };
     enum Role for group::Role {
-        Resident { instance: u64, attempt: u64, revoked: Vec<(u64, u64)> },
+        Resident { instance: u64, attempt: u64, #[serde(default)] revoked: Vec<(u64, u64)> },
         Visitor { renews: bool },
         Stock(stock: Stock),
     };

@@ -4,7 +4,7 @@
 //! its retry topic, in any order, and does not say for which. So it is left out of nearly two rounds of lists, which
 //! surely hold a whole one. Whether that has worked shows when it asks for a queue's progress again.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Reader;
 use crate::{
@@ -20,15 +20,12 @@ use crate::{
 const MOVE_GRACE: Millis = 1_000;
 /// Stock clients commit each queue that they have every 5 s.
 const COMMIT_SILENCE: Millis = 6_500;
-/// A cycle that begins within this time of the one before counts as a repeat.
-const REPEAT_WITHIN: Millis = 60_000;
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Drops {
     cycle: Cycle,
-    /// Cycles in a row that have not made it drop the queue, and when the last ended.
-    failed: u32,
-    ended_at: Millis,
+    /// For each queue, the cycles that were run for its sake since the client last started over on it.
+    tries: FxHashMap<QueueId, u32>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -47,17 +44,18 @@ enum Cycle {
 }
 
 impl Drops {
-    fn failures(&self, now: Millis) -> u32 {
-        if now < self.ended_at + REPEAT_WITHIN { self.failed } else { 0 }
+    fn tries(&self, queue: QueueId) -> u32 {
+        self.tries.get(&queue).copied().unwrap_or(0)
     }
 
-    /// Whether the client seems to share queues out without regard to the list.
-    pub fn are_ignored(&self, now: Millis) -> bool {
-        self.failures(now) >= 3
+    /// Whether the client seems to keep a queue whatever the list says.
+    pub fn are_ignored(&self, queue: QueueId) -> bool {
+        self.tries(queue) >= 3 && !matches!(self.cycle, Cycle::Running { .. })
     }
 
     /// The client has nothing left of this queue.
     pub fn excuse(&mut self, queue: QueueId) {
+        self.tries.remove(&queue);
         if let Cycle::Due { queues, .. } = &mut self.cycle
             && queues.remove(&queue)
             && queues.is_empty()
@@ -77,22 +75,29 @@ impl Drops {
 impl Turn<'_> {
     /// Something has happened that the member's cache knows nothing of.
     pub(super) fn order_drop(&mut self, id: LaneId, member: MemberId) {
-        self.live_stock(id.group, member).drops.failed = 0;
-        self.insist_on_drop(id, member);
+        self.live_stock(id.group, member).drops.tries.remove(&id.queue);
+        self.schedule_drop(id, member);
     }
 
-    /// The member has shown that it still has the queue as it was. A listener that is running can keep it from dropping
-    /// the queue, so each further cycle comes later and lasts longer.
+    /// The member has shown that it still has the queue as it was.
     pub(super) fn insist_on_drop(&mut self, id: LaneId, member: MemberId) {
-        let can_move = self.stock_of(id.group, member).library.drops_when_moved()
-            && self.is_begun(id)
-            && self.reader(id, member) == Reader::Stale;
-        let (now, silence) = (self.now.steady, self.silence_to_wait_for(id.group, member));
+        let silent_at = self.now.steady + self.silence_to_wait_for(id.group, member);
+        if let Cycle::Running { until, .. } = &mut self.live_stock(id.group, member).drops.cycle {
+            *until = silent_at.max(*until);
+        }
+        self.schedule_drop(id, member);
+    }
+
+    /// A listener that is running can keep a client from dropping a queue, so each further cycle comes later and lasts longer.
+    fn schedule_drop(&mut self, id: LaneId, member: MemberId) {
+        let can_move = self.stock_of(id.group, member).library.drops_when_moved() && !self.has_lapsed(id.group, member);
+        let can_move = can_move && self.is_begun(id) && self.reader(id, member) == Reader::Stale;
+        let now = self.now.steady;
         let drops = &mut self.live_stock(id.group, member).drops;
-        let pause = match drops.failures(now) {
+        let pause = match drops.tries(id.queue) {
             0 if can_move => MOVE_GRACE,
             0 => 0,
-            failures => 500 << failures.min(6),
+            tries => 500 << tries.min(6),
         };
         match &mut drops.cycle {
             Cycle::None => drops.cycle = Cycle::Due { at: now + pause, queues: FxHashSet::from_iter([id.queue]) },
@@ -100,7 +105,7 @@ impl Turn<'_> {
                 *at = (now + pause).min(*at);
                 queues.insert(id.queue);
             }
-            Cycle::Running { until, .. } => return *until = (now + silence).max(*until),
+            Cycle::Running { .. } => return,
         }
         if pause == 0 {
             self.prompt(id.group, member);
@@ -131,9 +136,12 @@ impl Turn<'_> {
     pub(super) fn leaves_out(&mut self, group: GroupId, member: MemberId) -> bool {
         let (now, silence) = (self.now.steady, self.silence_to_wait_for(group, member));
         let drops = &mut self.live_stock(group, member).drops;
-        if matches!(drops.cycle, Cycle::Due { at, .. } if at <= now) {
-            let length = Millis::from(drops.failures(now).min(3)) * 1_000;
-            drops.cycle = Cycle::Running { lists: 0, until: now + length.max(silence) };
+        if let Cycle::Due { at, queues } = &drops.cycle
+            && *at <= now
+        {
+            let earlier = queues.iter().map(|queue| drops.tries(*queue)).max().unwrap_or(0);
+            queues.iter().for_each(|queue| *drops.tries.entry(*queue).or_default() += 1);
+            drops.cycle = Cycle::Running { lists: 0, until: now + silence.max(Millis::from(earlier.min(3)) * 1_000) };
             self.expect_restarts(group, member);
         }
         let topics = self.state.groups[&group].members[&member].subscriptions.len();
@@ -144,7 +152,7 @@ impl Turn<'_> {
         if *lists < enough {
             self.prompt(group, member);
         } else if *until <= now {
-            *drops = Drops { cycle: Cycle::None, failed: drops.failures(now) + 1, ended_at: now };
+            drops.cycle = Cycle::None;
             self.forget_lapse(group, member);
             self.prompt(group, member);
         }

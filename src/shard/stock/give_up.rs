@@ -7,14 +7,14 @@ use std::net::SocketAddr;
 
 use crate::{
     model::{
-        Message, Offset, OnExhausted, QueueId, QueueNumber, Refusal,
+        Message, MessageModel, Offset, OnExhausted, Ordering, QueueId, QueueNumber, Refusal,
         RefusalKind::{Conflict, Stale},
         TagFilter, key_id, limits, names, properties,
     },
     shard::{
         Change, Result, Turn,
         disposition::{Cause, Disposition},
-        group::GroupId,
+        group::{GroupId, MemberId},
         lane::{Failure, LaneId},
         progress::{Allowance, unit_of},
         send::Facts,
@@ -46,6 +46,20 @@ impl Turn<'_> {
             return Err(not_the_holder(group));
         }
         self.give_up_in_order(id, place.offset, *attempts)
+    }
+
+    /// For a request that names no lease. It may come from a listener that has outlived its tenure, and so says nothing of
+    /// the messages before it. Once a commit shows that the new listener runs, the old one has ended.
+    fn give_up_by_holder(&mut self, id: LaneId, holder: MemberId, offset: Offset, attempts: u32) -> Result<()> {
+        let progress = self.resume_at(id);
+        let is_unproven = self.reader(id, holder).window().is_some_and(|window| window.from >= progress);
+        let first = self.pick_deliverable(id, progress, self.state.filter_of(id), Allowance::ONE)?.messages.pop();
+        if is_unproven && self.tenure(id, holder).retaken && first.is_some_and(|(first, _)| first < offset) {
+            return Err(
+                Conflict.because("this consumer must first commit the messages before the one that it gives up")
+            );
+        }
+        self.give_up_in_order(id, offset, attempts)
     }
 
     fn give_up_in_order(&mut self, id: LaneId, offset: Offset, attempts: u32) -> Result<()> {
@@ -100,13 +114,17 @@ impl Turn<'_> {
         let id = LaneId { group: self.state.group_id(name)?, queue };
         self.check_topics(name, [topic])?;
         let (group, (_, stored)) = (&self.state.groups[&id.group], self.log.read(queue, offset)?);
-        let (failures, holder) = (stored.message.failures, group.lanes.get(&queue).and_then(|lane| lane.holder()));
+        let (failures, holder) = (stored.message.failures, self.is_begun(id).then(|| self.stock_holder(id)).flatten());
         let attempts = failures.saturating_add(1);
         if let Some(holder) = holder {
             let asker = group.stock_ids.get(&address);
             let is_holder = asker.map_or(group.members[&holder].address.ip() == address.ip(), |asker| *asker == holder);
-            return if is_holder { self.give_up_in_order(id, offset, attempts) } else { Err(not_the_holder(name)) };
-        } else if group.keeps_order() {
+            return if is_holder {
+                self.give_up_by_holder(id, holder, offset, attempts)
+            } else {
+                Err(not_the_holder(name))
+            };
+        } else if group.keeps_order() && !self.broadcasts_at(id.group, address) {
             return Err(not_the_holder(name));
         }
         self.check_room_for_copies()?;
@@ -118,7 +136,9 @@ impl Turn<'_> {
         copy.properties = copy.properties.with(&[(properties::ORIGIN_ID, origin_id)]);
         // A repeat is recognised by its place, since two messages can have the same id and content.
         let repeat = Some((queue, offset));
-        if level < 0 || failures >= max_retries {
+        if self.broadcasts_at(id.group, address) {
+            return self.give_up_broadcast(id.group, copy);
+        } else if level < 0 || failures >= max_retries {
             return self.give_up_unordered(id.group, copy, repeat);
         }
         self.retry_later(id.group, &copy, if level == 0 { u64::from(failures) + 3 } else { level as u64 }, repeat);
@@ -135,9 +155,18 @@ impl Turn<'_> {
     ) -> Result<()> {
         message.check()?;
         let group = self.state.group_id(name)?;
-        if self.state.groups[&group].keeps_order() {
+        if self.broadcasts_at(group, address) {
+            self.check_room_for_copies()?;
+            message.properties = message.properties.with(&[(properties::DELAY_LEVEL, ""), (properties::ERROR, UNTOLD)]);
+            return self.give_up_broadcast(group, message);
+        } else if self.state.groups[&group].keeps_order() {
             let (id, offset) = self.find_original(group, &message, address)?.ok_or_else(|| not_the_holder(name))?;
-            return self.give_up_in_order(id, offset, message.failures);
+            return self.give_up_by_holder(
+                id,
+                self.stock_holder(id).expect("it was found among those held"),
+                offset,
+                message.failures,
+            );
         }
         self.check_room_for_copies()?;
         let level = message.properties.parsed(properties::DELAY_LEVEL).unwrap_or(1);
@@ -186,6 +215,26 @@ impl Turn<'_> {
             self.emit(Change::RetryDelayed { group, level, offset });
             self.emit(Change::Counted { group, failed_attempts: 1, expired_leases: 0 });
         }
+    }
+
+    fn broadcasts_at(&self, group: GroupId, address: SocketAddr) -> bool {
+        let group = &self.state.groups[&group];
+        group
+            .stock_ids
+            .get(&address)
+            .map_or(group.model == MessageModel::Broadcasting, |member| group.members[member].broadcasts())
+    }
+
+    /// Only an orderly listener does this. It keeps its own progress, so the broker cannot park a key for it.
+    fn give_up_broadcast(&mut self, id: GroupId, copy: Message) -> Result<()> {
+        let config = &self.state.groups[&id].config;
+        if config.retry.on_exhausted == OnExhausted::ParkKey && config.ordering != Ordering::None {
+            return Err(Conflict.because(format!(
+                "no key can be parked for a broadcasting consumer; fix the handler, or give group {} onExhausted: DeadLetter",
+                config.name
+            )));
+        }
+        self.give_up_unordered(id, copy, None)
     }
 
     fn give_up_unordered(&mut self, id: GroupId, copy: Message, place: Option<(QueueId, Offset)>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::{Reader, SILENCE_LIMIT, StockQueue};
 use crate::{
-    model::Millis,
+    model::{Millis, Token},
     shard::{
         Change, Result, Turn,
         group::{GroupId, Member, MemberId},
@@ -28,6 +28,8 @@ pub(super) struct Tenure {
     pub number: u32,
     /// It has pulled since it last took or unlocked the queue.
     pub pulled: bool,
+    /// It has pulled in an earlier tenure, whose listener may still be running.
+    pub retaken: bool,
     /// Unlocks that concern earlier tenures, and until when they are expected.
     late_unlocks: u32,
     late_unlocks_until: Millis,
@@ -43,6 +45,7 @@ impl Turn<'_> {
         let unlocks_late = stock.orderly && stock.library.unlocks_late();
         let tenure = self.tenure(id, member);
         tenure.number = tenure.number.wrapping_add(1);
+        tenure.retaken |= tenure.pulled;
         // If it never unlocked the queue, that unlock is still to come.
         if std::mem::take(&mut tenure.pulled) && unlocks_late {
             tenure.late_unlocks = if now < tenure.late_unlocks_until { tenure.late_unlocks + 1 } else { 1 };
@@ -93,13 +96,19 @@ impl Turn<'_> {
                 self.begin_for(id, member)?;
                 // It retries in its own memory.
                 self.make_ready(id, |hold| matches!(hold, Hold::Backoff(_) | Hold::Exhausted));
-                self.emit(Change::Granted(id, Lease { member, token: self.state.last_token + 1 }));
+                self.grant(id, member);
                 self.set_reader(id, member, Reader::Starting);
                 self.state.live_lane(id).moved_at = self.now.steady;
             }
         }
         self.state.live_lane(id).renewed_at = self.now.steady;
         Ok(true)
+    }
+
+    pub(super) fn grant(&mut self, id: LaneId, member: MemberId) -> Token {
+        let token = self.state.last_token + 1;
+        self.emit(Change::Granted(id, Lease { member, token }));
+        token
     }
 
     pub fn stock_unlock(
@@ -120,7 +129,7 @@ impl Turn<'_> {
                 tenure.late_unlocks -= 1;
                 continue;
             }
-            tenure.pulled = false;
+            tenure.retaken |= std::mem::take(&mut tenure.pulled);
             if self.is_begun(id) && self.state.lane(id).holder() == Some(member) {
                 self.live_stock(group, member).drops.excuse(queue);
                 self.emit(Change::Released(id, true));

@@ -83,7 +83,7 @@ impl Turn<'_> {
     /// question has a meaning: it has dropped what it had of the queue, and is taking it anew.
     pub fn stock_progress(&mut self, name: &str, queue: &StockQueue, address: SocketAddr) -> Result<Option<Offset>> {
         self.state.route(&queue.topic)?;
-        let asker = self.caller(name, queue, address);
+        let asker = self.stock_member(name, address);
         let Some(queue) = self.existing_queue(queue)? else { return Ok(Some(0)) };
         let lane = self.state.group_id(name).ok().map(|group| LaneId { group, queue });
         let start = || self.stock_start(name, queue, asker.map(|(_, member)| member));

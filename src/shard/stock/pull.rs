@@ -175,12 +175,13 @@ impl Turn<'_> {
             return Err(must_start_over(id));
         }
         tenure.pulled = true;
-        let pulled = Pulled { tenure: Some(tenure.number), ..pulled };
+        let mut pulled = Pulled { tenure: Some(tenure.number), ..pulled };
         let looked_up = self.take_look_up(address, id.queue);
         self.begin_for(id, member)?;
         self.fix_start(id, pull.offset, looked_up)?;
         let progress = self.stock_resume_at(id);
-        let window = match self.reader(id, member) {
+        let reader = self.reader(id, member);
+        let window = match reader {
             Reader::Reading(window) if pull.offset <= window.next.max(progress) => {
                 if window.exact {
                     window
@@ -198,15 +199,19 @@ impl Turn<'_> {
             }
             _ => return self.correct(id, member, address, pulled.moved_to(progress)),
         };
+        if pulled.token.is_some() && reader.window().is_none() {
+            // A listener from before the client started over may still be running, and must not give anything up.
+            pulled.token = Some(self.grant(id, member));
+        }
         if waits { Ok(pulled) } else { self.give(id, member, window, pull, pulled) }
     }
 
     /// Answers the pull of a listener that is out of step.
     fn correct(&mut self, id: LaneId, member: MemberId, address: SocketAddr, moved: Pulled) -> Result<Pulled> {
-        let (library, now) = (self.stock_of(id.group, member).library, self.now.steady);
+        let library = self.stock_of(id.group, member).library;
         let was_stale = self.reader(id, member) == Reader::Stale;
         let drops = &mut self.live_stock(id.group, member).drops;
-        let last_resort = drops.are_ignored(now);
+        let last_resort = drops.are_ignored(id.queue);
         if !library.can_be_moved() && !last_resort {
             self.set_reader(id, member, Reader::Stale);
             self.insist_on_drop(id, member);
