@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::*;
+use super::super::*;
 use crate::{
     model::{OnExhausted, Ordering, RetryPolicy, Start},
     wire::{

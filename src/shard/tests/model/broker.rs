@@ -1,0 +1,262 @@
+//! Runs the rules as the broker does: turns, answers that wait for their commit, long polls and changes of leader.
+
+use std::{cell::RefCell, rc::Rc};
+
+use super::{
+    super::*,
+    World,
+    log::{Entry, SlowLog},
+    network::Connection,
+    reference::Command,
+    tasks::*,
+};
+use crate::{
+    model::TagFilter,
+    wire::native::{AgreeFilter, Agreement},
+};
+
+const TICK: Millis = 500;
+const ELECTION: Range<Millis> = 900..1_200;
+
+/// What a request waits for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Interest {
+    Commit,
+    Queue(QueueId),
+    AnyQueue,
+    Group,
+    Terms,
+}
+
+pub struct Replicas {
+    pub leader: Leader,
+    pub log: SlowLog,
+    resends: Resends,
+    pub term: u64,
+    pub leaderless_until: Millis,
+    /// The leader dies with entries that are not committed.
+    pub doomed: bool,
+    waiters: FxHashMap<Interest, Vec<Ticket>>,
+    pub connections: Vec<Rc<Connection>>,
+}
+
+pub struct Taken {
+    pub wrote: bool,
+    unfinished: bool,
+    awaits_commit: bool,
+}
+
+fn clock(steady: Millis) -> Now {
+    Now { wall: 1_000_000 + steady, steady }
+}
+
+fn settings() -> Settings {
+    Settings { delay_levels: vec![1_000, 2_000, 3_000, 5_000, 10_000], sabotage: None }
+}
+
+impl Replicas {
+    pub fn new(shard: usize) -> RefCell<Self> {
+        let (state, mut log) = (State::new(shard as u16), SlowLog::default());
+        log.committed.follower = state.clone();
+        RefCell::new(Self {
+            leader: Leader::new(state, settings(), 1, clock(0)),
+            log,
+            resends: Resends::default(),
+            term: 1,
+            leaderless_until: 0,
+            doomed: false,
+            waiters: FxHashMap::default(),
+            connections: Vec::new(),
+        })
+    }
+
+    fn wake(&mut self, interest: Interest) {
+        self.waiters.get_mut(&interest).into_iter().flat_map(|tickets| tickets.drain(..)).for_each(wake);
+    }
+}
+
+impl World {
+    pub fn turn<T>(self: &Rc<Self>, shard: usize, decide: impl FnOnce(&mut Turn<'_>) -> T) -> (T, Taken) {
+        let replicas = &mut *self.shards[shard].borrow_mut();
+        self.turns.set(self.turns.get() + 1);
+        let mut turn = replicas.leader.turn(&mut replicas.log, &mut replicas.resends, clock(now()));
+        let decided = decide(&mut turn);
+        let Effects { woken, new_terms, rebalance, unfinished, awaits_commit } = turn.effects;
+        if !woken.is_empty() {
+            replicas.wake(Interest::Group);
+        }
+        if !new_terms.is_empty() {
+            replicas.wake(Interest::Terms);
+        }
+        let (records, command) = (std::mem::take(&mut replicas.log.open), self.command.take());
+        let wrote = !records.is_empty();
+        if wrote || !rebalance.is_empty() {
+            if replicas.log.tail.is_empty() {
+                spawn(self.clone().replicate(shard, replicas.term));
+            }
+            let rebalance = rebalance.into_iter().map(|(address, _)| address).collect();
+            let entry = Entry { turn: self.turns.get(), records, command, rebalance };
+            entry.trace(shard);
+            replicas.log.tail.push_back(entry);
+        }
+        (decided, Taken { wrote, unfinished, awaits_commit: wrote || awaits_commit })
+    }
+
+    /// Tells the reference, once the turn that is being taken is committed, what the operator meant by it.
+    pub fn commanded(&self, command: Command) {
+        self.command.set(Some(command));
+    }
+
+    async fn replicate(self: Rc<Self>, shard: usize, term: u64) {
+        let replicas = &self.shards[shard];
+        while replicas.borrow().term == term && !replicas.borrow().log.tail.is_empty() {
+            let (proposed, doomed) = (replicas.borrow().log.tail.len(), replicas.borrow().doomed);
+            let slow = doomed || (!self.calm.get() && one_in(30));
+            sleep(fastrand::u64(if slow { 100..800 } else { 1..20 })).await;
+            if replicas.borrow().term != term {
+                return;
+            } else if doomed {
+                return self.fail_over(shard);
+            }
+            (0..proposed).for_each(|_| self.commit(shard));
+            replicas.borrow_mut().wake(Interest::Commit);
+        }
+    }
+
+    fn commit(&self, shard: usize) {
+        let mut replicas = self.shards[shard].borrow_mut();
+        let entry = replicas.log.commit();
+        for queue in entry.grown() {
+            replicas.wake(Interest::Queue(queue));
+            replicas.wake(Interest::AnyQueue);
+        }
+        let listens = |connection: &&Rc<Connection>| {
+            connection.known_in.get() == replicas.term && entry.rebalance.contains(&connection.address)
+        };
+        replicas.connections.iter().filter(listens).for_each(|connection| connection.prompt());
+        self.reference.borrow_mut().follow(shard, &entry, &replicas.log.committed);
+    }
+
+    /// A follower takes over by way of a checkpoint, with some of the entries that were on their way.
+    pub fn fail_over(self: &Rc<Self>, shard: usize) {
+        let kept = fastrand::usize(..=self.shards[shard].borrow().log.tail.len());
+        (0..kept).for_each(|_| self.commit(shard));
+        let mut replicas = self.shards[shard].borrow_mut();
+        trace!("shard {shard} loses its leader and {} entries", replicas.log.tail.len());
+        replicas.log.tail.clear();
+        let checkpoint = rmp_serde::to_vec_named(&replicas.log.committed.follower).unwrap();
+        let mut state: State = rmp_serde::from_slice(&checkpoint).unwrap();
+        state.restore();
+        (replicas.term, replicas.doomed) = (replicas.term + 1, false);
+        replicas.leaderless_until = now() + fastrand::u64(ELECTION);
+        replicas.leader = Leader::new(state, settings(), replicas.term, clock(replicas.leaderless_until));
+        let mut waiting: Vec<_> = replicas.waiters.drain().flat_map(|(_, tickets)| tickets).collect();
+        waiting.sort_unstable();
+        waiting.into_iter().for_each(wake);
+        // The others were made to followers, which relay their requests to the next leader.
+        let direct: Vec<_> = replicas.connections.iter().filter(|_| one_in(3)).cloned().collect();
+        drop(replicas);
+        direct.iter().for_each(|connection| self.close(connection));
+    }
+
+    pub async fn keep_ticking(self: Rc<Self>) {
+        loop {
+            sleep(TICK).await;
+            for shard in (0..self.shards.len()).filter(|shard| self.has_leader(*shard)) {
+                self.turn(shard, |turn| turn.tick());
+            }
+        }
+    }
+
+    pub fn has_leader(&self, shard: usize) -> bool {
+        self.shards[shard].borrow().leaderless_until <= now()
+    }
+}
+
+/// A connection's dealings with one leader. Its methods return `None` once either has gone.
+pub struct Session {
+    pub world: Rc<World>,
+    pub connection: Rc<Connection>,
+    pub term: u64,
+}
+
+impl Session {
+    pub fn check(&self) -> Option<()> {
+        (self.connection.is_open() && self.world.shards[self.connection.shard].borrow().term == self.term).then_some(())
+    }
+
+    pub fn turn<T>(&self, decide: impl FnOnce(&mut Turn<'_>) -> T) -> Option<(T, Taken)> {
+        self.check().map(|()| self.world.turn(self.connection.shard, decide))
+    }
+
+    async fn wait(&self, interests: &[Interest], until: Millis) -> Option<()> {
+        for interest in interests {
+            self.world.shards[self.connection.shard].borrow_mut().waiters.entry(*interest).or_default().push(ticket());
+        }
+        sleep_until(until).await;
+        self.check()
+    }
+
+    async fn committed(&self) -> Option<()> {
+        let (replicas, turn) = (&self.world.shards[self.connection.shard], self.world.turns.get());
+        while replicas.borrow().log.tail.front().is_some_and(|entry| entry.turn <= turn) {
+            self.wait(&[Interest::Commit], now() + 1_000).await?;
+        }
+        Some(())
+    }
+
+    pub async fn ask<T>(&self, decide: impl FnOnce(&mut Turn<'_>) -> T) -> Option<T> {
+        let (decided, _) = self.turn(decide)?;
+        self.committed().await.map(|()| decided)
+    }
+
+    /// For a request that must log nothing if it is refused.
+    pub async fn ask_whole<T>(&self, decide: impl FnOnce(&mut Turn<'_>) -> Result<T>) -> Option<Result<T>> {
+        let (decided, taken) = self.turn(decide)?;
+        if let Some(refusal) = decided.as_ref().err().filter(|_| taken.wrote) {
+            panic!("a refused request was logged: {refusal}");
+        }
+        self.committed().await.map(|()| decided)
+    }
+
+    /// Tries until `attempt` names nothing to wait for, or `wait` has passed.
+    pub async fn poll<T>(
+        &self,
+        wait: Millis,
+        mut attempt: impl FnMut(&mut Turn<'_>) -> (T, Option<[Interest; 2]>),
+    ) -> Option<T> {
+        let deadline = now() + wait;
+        loop {
+            match self.turn(&mut attempt)? {
+                ((_, Some(_)), Taken { unfinished: true, .. }) if now() < deadline + 1_000 => sleep(1).await,
+                ((_, Some(interests)), _) if now() < deadline => self.wait(&interests, deadline).await?,
+                ((found, _), Taken { awaits_commit: true, .. }) => return self.committed().await.map(|()| found),
+                ((found, _), _) => return Some(found),
+            }
+        }
+    }
+
+    /// Has the shards agree on a member's filters, as the front end does. Returns whether it is worth trying again.
+    pub async fn agree(&self, member: &str, subscriptions: &[Subscription]) -> Option<bool> {
+        let shards_of = |wanted: &Subscription, state: &State| {
+            state.shards_to_agree(GROUP, &wanted.topic, &TagFilter::parse(&wanted.filter).unwrap())
+        };
+        let shards: Vec<_> =
+            self.ask(|turn| subscriptions.iter().map(|wanted| shards_of(wanted, turn.state())).collect()).await?;
+        for round in [Agreement::Check, Agreement::Propose, Agreement::Accept] {
+            for (subscription, shards) in subscriptions.iter().zip(&shards) {
+                for shard in shards {
+                    let (group, member, subscription) = (GROUP.into(), member.into(), subscription.clone());
+                    let request = AgreeFilter { group, member, subscription, round };
+                    let serve = async move |other: &Session| other.ask_whole(|turn| turn.agree_filter(&request)).await;
+                    let answer = self.world.insider().request(usize::from(*shard), 1_500, serve).await;
+                    self.check()?;
+                    if answer != Some(Ok(())) || (!self.world.calm.get() && one_in(30)) {
+                        return Some(false);
+                    }
+                }
+            }
+        }
+        Some(shards.iter().any(|shards| !shards.is_empty()))
+    }
+}

@@ -1,0 +1,194 @@
+//! Residents and visitors, each with one handler for a shard.
+
+use std::{cell::Cell, rc::Rc};
+
+use super::{
+    super::*,
+    World,
+    broker::{Interest, Session},
+    consumer::Consumer,
+    reference::Delivery,
+    tasks::*,
+};
+use crate::{
+    model::RefusalKind::Busy,
+    wire::native::{Leave, Renew},
+};
+
+const PATIENCE: Millis = 3_000;
+const WAIT: Millis = 10_000;
+const HOLD: Millis = 25_000;
+
+#[derive(Default)]
+struct Work {
+    deliveries: Vec<(Receipt, Delivery, bool)>,
+    recalled: Vec<Token>,
+    handed_at: Millis,
+}
+
+#[derive(Default)]
+struct Membership {
+    session: Cell<u64>,
+    valid_until: Cell<Millis>,
+}
+
+fn read(turn: &Turn<'_>, world: &World, handed: Handed) -> Work {
+    let mut deliveries = Vec::new();
+    for Handout { topic, queue, token, run, messages, .. } in handed.handouts {
+        for (offset, _) in messages {
+            let mut delivery = Delivery::read(turn, world, (queue, offset), Some(token));
+            if !run {
+                // A repeated request gets what its first copy was given.
+                delivery.turn = *world.grants.borrow_mut().entry((turn.state.shard, token)).or_insert(delivery.turn);
+            }
+            deliveries.push((Receipt { topic: topic.clone(), queue: queue.number, offset, token }, delivery, run));
+        }
+    }
+    Work { deliveries, recalled: handed.recalled, handed_at: now() }
+}
+
+async fn hand_out(session: &Session, hand: impl Fn(&mut Turn<'_>) -> Result<Handed>) -> Option<Result<Work>> {
+    let attempt = |turn: &mut Turn<'_>| {
+        let handed = hand(turn);
+        let waits = handed.as_ref().is_ok_and(Handed::is_empty).then_some([Interest::AnyQueue, Interest::Group]);
+        (handed.map(|handed| read(turn, &session.world, handed)), waits)
+    };
+    session.poll(WAIT, attempt).await
+}
+
+/// Returns whether all of it counted.
+async fn settle(consumer: &Consumer, shard: usize, outcomes: Vec<(Receipt, Outcome)>, release: Vec<Token>) -> bool {
+    let request = Settle { group: GROUP.into(), member: consumer.name.clone(), outcomes, release };
+    let serve = async move |session: &Session| session.ask(|turn| turn.settle(request.clone())).await;
+    matches!(consumer.net.request(shard, PATIENCE, serve).await, Some(Ok(settled)) if settled.stale.is_empty())
+}
+
+/// Returns false if it has left something unsettled that the broker may still count as out.
+async fn work_off(consumer: &Consumer, shard: usize, work: Work, may_start: impl Fn() -> bool) -> bool {
+    let mut ended = None;
+    for (receipt, delivery, run) in work.deliveries {
+        if ended == Some(receipt.token) {
+            continue;
+        } else if !may_start() || consumer.stopping.get() {
+            return false;
+        }
+        let outcome =
+            if consumer.handle(&delivery).await { Outcome::Done } else { any(&[retry(), retry(), give_up()]) };
+        ended = (run && outcome != Outcome::Done).then_some(receipt.token);
+        if !settle(consumer, shard, vec![(receipt, outcome)], Vec::new()).await {
+            return false;
+        }
+    }
+    work.recalled.is_empty() || settle(consumer, shard, Vec::new(), work.recalled).await
+}
+
+fn leave_when_stopped(consumer: &Rc<Consumer>, instance: Option<u64>) {
+    let this = consumer.clone();
+    consumer.net.spawn(async move {
+        this.stop.wait(Millis::MAX / 2).await;
+        for shard in 0..this.net.world.shards.len() {
+            let leave = Leave { group: GROUP.into(), member: this.name.clone(), instance };
+            this.net.tell(shard, async move |session: &Session| session.ask(|turn| drop(turn.leave(&leave))).await);
+        }
+    });
+}
+
+pub fn reside(consumer: &Rc<Consumer>) {
+    for shard in 0..consumer.net.world.shards.len() {
+        let membership = Rc::new(Membership::default());
+        consumer.net.spawn(receive(consumer.clone(), shard, membership.clone()));
+        consumer.net.spawn(renew(consumer.clone(), shard, membership));
+    }
+    leave_when_stopped(consumer, Some(1));
+}
+
+async fn renew(consumer: Rc<Consumer>, shard: usize, membership: Rc<Membership>) {
+    loop {
+        sleep(super::LEASE / 3).await;
+        let (sent_at, session) = (now(), membership.session.get());
+        let request = Renew { group: GROUP.into(), member: consumer.name.clone(), session: Some(session) };
+        let serve = async move |session: &Session| session.ask_whole(|turn| turn.renew(&request)).await;
+        if consumer.net.request(shard, PATIENCE, serve).await != Some(Ok(())) {
+            consumer.net.process.troubled.set(true);
+        } else if membership.session.get() == session {
+            membership.valid_until.set(sent_at + super::LEASE);
+        }
+    }
+}
+
+async fn receive(consumer: Rc<Consumer>, shard: usize, membership: Rc<Membership>) {
+    for attempt in (0..).take_while(|_| !consumer.stopping.get()) {
+        let (member, subscriptions, sent_at) = (consumer.name.clone(), consumer.subscriptions(), now());
+        let join = Join { group: GROUP.into(), member, instance: 1, attempt, subscriptions, holding: Vec::new() };
+        let serve = async move |session: &Session| {
+            let join_now = || session.ask_whole(|turn| turn.join(join.clone(), session.connection.address));
+            match join_now().await? {
+                Err(Refusal { kind: Busy, .. }) if session.agree(&join.member, &join.subscriptions).await? => {
+                    join_now().await
+                }
+                joined => Some(joined),
+            }
+        };
+        let Some(Ok(joined)) = consumer.net.request(shard, PATIENCE, serve).await else {
+            sleep(2_000).await;
+            continue;
+        };
+        membership.session.set(joined.session);
+        membership.valid_until.set(sent_at + super::LEASE);
+        while !consumer.stopping.get() {
+            let request = Receive {
+                group: GROUP.into(),
+                member: consumer.name.clone(),
+                session: joined.session,
+                capacity: 3,
+                prefetch_messages: 4,
+                prefetch_bytes: u32::MAX,
+                wait: WAIT,
+            };
+            let serve = async move |session: &Session| hand_out(session, |turn| turn.receive(&request)).await;
+            let Some(Ok(work)) = consumer.net.request(shard, WAIT + PATIENCE, serve).await else { break };
+            if !work_off(&consumer, shard, work, || now() < membership.valid_until.get()).await {
+                break;
+            }
+        }
+    }
+}
+
+pub fn visit(consumer: &Rc<Consumer>) {
+    for subscription in consumer.subscriptions() {
+        for shard in consumer.net.world.plan.shards_of(&subscription.topic) {
+            consumer.net.spawn(take(consumer.clone(), shard, subscription.clone()));
+        }
+    }
+    leave_when_stopped(consumer, None);
+}
+
+async fn take(consumer: Rc<Consumer>, shard: usize, subscription: Subscription) {
+    while !consumer.stopping.get() {
+        let request = Take {
+            group: GROUP.into(),
+            member: consumer.name.clone(),
+            subscription: subscription.clone(),
+            max_messages: 3,
+            hold: HOLD,
+            renews: false,
+            request_id: consumer.net.world.next_number(),
+            wait: WAIT,
+        };
+        let serve = async move |session: &Session| {
+            let take_now = || hand_out(session, |turn| turn.take(&request, session.connection.address));
+            let wanted = std::slice::from_ref(&request.subscription);
+            match take_now().await? {
+                Err(Refusal { kind: Busy, .. }) if session.agree(&request.member, wanted).await? => take_now().await,
+                work => Some(work),
+            }
+        };
+        match consumer.net.request(shard, WAIT + PATIENCE, serve).await {
+            Some(Ok(work)) => {
+                let until = work.handed_at + HOLD - PATIENCE;
+                work_off(&consumer, shard, work, || now() < until).await;
+            }
+            _ => sleep(2_000).await,
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! What producers and people ask of the broker.
+
+use std::rc::Rc;
+
+use super::{
+    super::*,
+    TOPICS, World,
+    broker::Session,
+    reference::{Command, number_of},
+    stock::Queue,
+    tasks::*,
+};
+use crate::{
+    model::{Language, RefusalKind::Conflict, ShardAddress, Start, TagFilter, names},
+    wire::admin::{DeleteGroup, DeleteTopic, Reset, Resolution, ResolveDeadLetters, Skip},
+};
+
+/// The last stands for a message without a key.
+const KEYS: [&str; 4] = ["a", "b", "c", ""];
+const TAGS: [&str; 3] = ["pay", "ship", "note"];
+
+impl World {
+    async fn command<T: 'static>(
+        self: &Rc<Self>,
+        shard: usize,
+        decide: impl Fn(&mut Turn<'_>, &World) -> Result<T> + 'static,
+    ) -> Result<T> {
+        let serve = async move |session: &Session| session.ask_whole(|turn| decide(turn, &session.world)).await;
+        self.insider().request(shard, 60_000, serve).await.expect("a shard has a leader within a minute")
+    }
+
+    fn any_queue(&self) -> Queue {
+        any(&self.plan.queues_of(any(&[TOPICS[0], TOPICS[0], TOPICS[1]])))
+    }
+
+    pub async fn set_up(self: &Rc<Self>) {
+        for shard in 0..self.shards.len() {
+            let found = |turn: &mut Turn<'_>, world: &World| {
+                turn.raise_level(FEATURE_LEVEL);
+                turn.set_shards(vec![ShardAddress::default(); world.plan.shards])
+            };
+            self.command(shard, found).await.unwrap();
+        }
+        for topic in TOPICS {
+            self.declare_topic(topic).await;
+        }
+        self.declare_group(false).await;
+    }
+
+    async fn declare_topic(self: &Rc<Self>, topic: &'static str) {
+        for shard in 0..self.shards.len() {
+            let declare = move |turn: &mut Turn<'_>, world: &World| {
+                turn.declare_topic(DeclareTopic { config: world.plan.topic(topic), replacing: None })
+            };
+            self.command(shard, declare).await.unwrap();
+        }
+    }
+
+    /// Also changes an ordered group between `Queue` and `Key`.
+    pub async fn declare_group(self: &Rc<Self>, deleting_it_first: bool) {
+        let config = self.plan.declared.then(|| self.plan.group());
+        for shard in 0..self.shards.len() {
+            let config = config.clone();
+            let declare = move |turn: &mut Turn<'_>, _: &World| {
+                if deleting_it_first {
+                    turn.delete_group(DeleteGroup { name: GROUP.into(), owner: None })?;
+                }
+                config.clone().map_or(Ok(()), |config| turn.declare_group(DeclareGroup { config, replacing: None }))
+            };
+            self.command(shard, declare).await.unwrap();
+        }
+    }
+
+    pub async fn remake_topic(self: &Rc<Self>) {
+        let topic = any(&TOPICS);
+        for shard in 0..self.shards.len() {
+            let delete = move |turn: &mut Turn<'_>, _: &World| {
+                turn.delete_topic(DeleteTopic { name: topic.into(), owner: None })
+            };
+            self.command(shard, delete).await.unwrap();
+        }
+        sleep(any(&[0, 500, 5_000])).await;
+        self.declare_topic(topic).await;
+    }
+
+    pub fn send(self: &Rc<Self>, count: usize) {
+        let queue = self.any_queue();
+        for _ in (0..count).filter(|_| self.has_leader(queue.shard)) {
+            let number = self.next_number();
+            if one_in(10) {
+                self.poisoned.borrow_mut().insert(number);
+            }
+            // An application that reuses a message object sends one id many times.
+            let pairs =
+                [(properties::KEY, any(&KEYS)), (properties::TAG, any(&TAGS)), (properties::ID, any(&["1", "2"]))];
+            let properties = Properties::from_pairs(pairs.into_iter().filter(|(_, value)| !value.is_empty())).unwrap();
+            let message = Message { body: number.to_string().into(), properties, ..Message::default() };
+            self.turn(queue.shard, |turn| drop(turn.send(queue.topic, None, &[(queue.number, message)])));
+        }
+    }
+
+    pub async fn reset(self: &Rc<Self>) {
+        let chosen = self.any_queue();
+        let to = any(&[
+            Start::Earliest,
+            Start::Latest,
+            Start::Offset(fastrand::u64(..8)),
+            Start::Offset(fastrand::u64(..20)),
+        ]);
+        let queue = (matches!(to, Start::Offset(_)) || one_in(2)).then_some(chosen.number);
+        trace!("reset of {chosen:?}, {queue:?}, to {to:?}");
+        let reset = move |turn: &mut Turn<'_>, world: &World| {
+            let meant = |id| {
+                let Range { start, end } = turn.bounds(id);
+                let first = match to {
+                    Start::Offset(offset) => offset.min(end),
+                    Start::Latest => end,
+                    _ => 0,
+                };
+                (id, start, first)
+            };
+            let queues = turn.state.queues_of(chosen.topic).filter(|id| queue.is_none_or(|number| number == id.number));
+            world.commanded(Command::Reset(queues.map(meant).collect()));
+            turn.reset(Reset { group: GROUP.into(), topic: Some(chosen.topic.into()), queue, to })
+        };
+        drop(self.command(chosen.shard, reset).await);
+    }
+
+    /// Skips a message that the report lists as stuck, or else tries any.
+    pub async fn skip(self: &Rc<Self>) {
+        let chosen = self.any_queue();
+        let skip = move |turn: &mut Turn<'_>, world: &World| {
+            let report = turn.describe(&Describe { topics: Some(Vec::new()), ..Describe::default() });
+            let stuck = fastrand::choice(report.groups.into_iter().flat_map(|group| group.stuck).collect::<Vec<_>>());
+            let (topic, queue, offset) = stuck
+                .map_or((chosen.topic.into(), chosen.number, fastrand::u64(..10)), |stuck| {
+                    (stuck.topic, stuck.queue, stuck.offset)
+                });
+            let (_, stored) = turn.log.read(turn.state.queue_id(&topic, queue)?, offset)?;
+            trace!("skip of #{}", number_of(&stored.message));
+            world.commanded(Command::Skip(number_of(&stored.message)));
+            turn.skip(&Skip { group: GROUP.into(), topic, queue, offset })
+        };
+        drop(self.command(chosen.shard, skip).await);
+    }
+
+    async fn resolve_on(
+        self: &Rc<Self>,
+        shard: usize,
+        key: Option<&'static str>,
+        resolution: Resolution,
+    ) -> Result<()> {
+        let mut rest = None;
+        loop {
+            let request = ResolveDeadLetters { group: GROUP.into(), key: key.map(Into::into), resolution, rest };
+            let resolve = move |turn: &mut Turn<'_>, world: &World| {
+                world.commanded(Command::Resolve(resolution));
+                turn.resolve_dead_letters(&request)
+            };
+            let resolved = self.command(shard, resolve).await;
+            trace!("{resolution:?} of {key:?} on shard {shard}: {resolved:?}");
+            rest = resolved?.rest;
+            if rest.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    pub async fn resolve(self: &Rc<Self>) {
+        let (key, resolution) =
+            (one_in(2).then(|| any(&KEYS)), if one_in(3) { Resolution::Discard } else { Resolution::Redrive });
+        for shard in 0..self.shards.len() {
+            drop(self.resolve_on(shard, key, resolution).await);
+        }
+    }
+
+    /// Redrives every dead letter, and discards those of a key for which that is refused for good.
+    pub async fn clear_dead_letters(self: &Rc<Self>) {
+        for shard in 0..self.shards.len() {
+            if self.resolve_on(shard, None, Resolution::Redrive).await.is_ok() {
+                continue;
+            }
+            for key in KEYS.map(Some) {
+                if let Err(Refusal { kind: Conflict, .. }) = self.resolve_on(shard, key, Resolution::Redrive).await {
+                    drop(self.resolve_on(shard, key, Resolution::Discard).await);
+                }
+            }
+        }
+    }
+
+    /// Asks what admin tools ask, and checks what a query says of each message in a queue.
+    pub fn look(self: &Rc<Self>, chosen: Queue) {
+        if !self.has_leader(chosen.shard) || !self.shards[chosen.shard].borrow().log.tail.is_empty() {
+            return;
+        }
+        let look = |turn: &mut Turn<'_>| -> Result<()> {
+            for group in [GROUP, "onlooker"] {
+                drop(turn.stock_progress(group, &chosen.named(), ADDRESS));
+                turn.stock_peers(group, ADDRESS);
+                let (from, filter) = (chosen.named(), Some(TagFilter::default()));
+                let (group, max_bytes) = (group.into(), u64::MAX);
+                let pull =
+                    Pull { group, from, offset: 0, max_messages: 1, max_bytes, filter, lite: false, tenure: None };
+                drop(turn.stock_pull(
+                    &pull,
+                    StockCaller {
+                        address: ADDRESS,
+                        library: Library { language: Language::Java, ..Library::default() },
+                    },
+                ));
+            }
+            let queue = turn.state.queue_id(chosen.topic, chosen.number)?;
+            let entries = (0..).zip(turn.entries(queue, 0..Offset::MAX)?);
+            let entries: Vec<_> = entries.filter(|(_, entry)| !entry.is_gap()).collect();
+            let messages = entries.iter().map(|(offset, _)| turn.log.read(queue, *offset).unwrap().1).collect();
+            let copies = turn.state.topics.values().filter(|topic| names::is_system_topic(&topic.config.name));
+            let sees_copies = copies.flat_map(|topic| &topic.queues).all(|queue| queue.end <= SCAN_BUDGET);
+            for found in turn.standings(queue, &entries, messages).unwrap() {
+                self.reference.borrow().check_standing(&found, sees_copies);
+            }
+            Ok(())
+        };
+        assert!(!self.turn(chosen.shard, look).1.wrote, "a look was logged");
+    }
+
+    pub fn look_everywhere(self: &Rc<Self>) {
+        TOPICS.into_iter().flat_map(|topic| self.plan.queues_of(topic)).for_each(|queue| self.look(queue));
+    }
+}
