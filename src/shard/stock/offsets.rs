@@ -133,6 +133,9 @@ impl Turn<'_> {
         } else if !self.is_begun(id) {
             return Ok(());
         }
+        if self.is_ahead(id, member, offset) {
+            self.make_stale(id, member);
+        }
         let reader = self.reader(id, member);
         if let Some(window) = reader.window() {
             self.settle_given(id, member, offset.min(window.next))?;

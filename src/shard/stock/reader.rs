@@ -7,7 +7,7 @@ use crate::{
     shard::{
         Change, Result, Turn,
         group::MemberId,
-        lane::{Hold, LaneId},
+        lane::{Hold, LaneId, Phase},
     },
 };
 
@@ -108,6 +108,23 @@ impl Turn<'_> {
         if self.reader(id, member).window().is_none_or(|window| window.next <= self.stock_resume_at(id)) {
             return;
         }
+        self.make_stale(id, member);
+    }
+
+    /// Whether a member commits an offset that it cannot have reached. It will commit that again once it has been given
+    /// the messages below, whether or not it has handled them. Go never lowers its offset when it asks for the progress.
+    pub(super) fn is_ahead(&self, id: LaneId, member: MemberId, offset: Offset) -> bool {
+        let given = match self.reader(id, member) {
+            Reader::Reading(window) | Reader::Recalled { window, .. } => window.next,
+            Reader::Starting => 0,
+            Reader::Moved { .. } | Reader::Stale => return false,
+        };
+        let lane = self.state.lane(id);
+        let has_queue = lane.holder().map_or(!self.stock_of(id.group, member).orderly, |holder| holder == member);
+        offset > given && has_queue && lane.phase != Phase::Provisional && offset > self.stock_resume_at(id)
+    }
+
+    pub(super) fn make_stale(&mut self, id: LaneId, member: MemberId) {
         if self.state.lane(id).holder() == Some(member) {
             self.restart_stock_holder(id);
         } else {

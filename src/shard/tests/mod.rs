@@ -1,6 +1,7 @@
 //! The rules on a log in memory, with a clock that the test turns.
 
 mod groups;
+mod listeners;
 mod model;
 mod sends;
 

@@ -1,0 +1,88 @@
+//! Stock listeners in the tight corners that the model has led them into.
+
+use super::*;
+use crate::model::{Language, TagFilter};
+
+#[derive(Clone, Copy)]
+struct Listener {
+    name: &'static str,
+    caller: StockCaller,
+}
+
+fn first_queue() -> StockQueue {
+    StockQueue { topic: TOPIC.into(), queue: 0 }
+}
+
+impl Listener {
+    /// All are on one host.
+    fn new(name: &'static str, language: Language, port: u16) -> Self {
+        let library = Library { language, ..Library::default() };
+        Self { name, caller: StockCaller { address: SocketAddr::new(ADDRESS.ip(), port), library } }
+    }
+
+    fn heartbeat(self, shard: &mut Shard, filter: &str) -> Result<()> {
+        shard.turn().stock_heartbeat(StockConsumer {
+            group: GROUP.into(),
+            client_id: self.name.into(),
+            broadcasting: false,
+            start: Some(crate::model::Start::Earliest),
+            caller: self.caller,
+            subscriptions: [(TOPIC.into(), TagFilter::parse(filter).unwrap())].into(),
+        })
+    }
+
+    fn lock(self, shard: &mut Shard) -> bool {
+        shard.turn().stock_lock(GROUP, self.name, self.caller.address, &[first_queue()])[0]
+    }
+
+    fn progress(self, shard: &mut Shard) -> Offset {
+        shard.turn().stock_progress(GROUP, &first_queue(), self.caller.address).unwrap().unwrap()
+    }
+
+    /// Joins, locks the queue and asks where to start.
+    fn take_queue(self, shard: &mut Shard) -> Offset {
+        self.heartbeat(shard, "*").unwrap();
+        assert!(self.lock(shard));
+        self.progress(shard)
+    }
+
+    fn pull_with(self, shard: &mut Shard, offset: Offset, filter: Option<TagFilter>) -> Result<usize> {
+        let (group, from) = (GROUP.into(), first_queue());
+        let pull =
+            Pull { group, from, offset, max_messages: 32, max_bytes: u64::MAX, filter, lite: false, tenure: None };
+        shard.turn().stock_pull(&pull, self.caller).map(|pulled| pulled.messages.len())
+    }
+
+    fn pull(self, shard: &mut Shard, offset: Offset) -> Result<usize> {
+        self.pull_with(shard, offset, None)
+    }
+
+    fn commit(self, shard: &mut Shard, offset: Offset) {
+        shard.turn().stock_commit(GROUP, &first_queue(), offset, self.caller).unwrap();
+    }
+
+    fn disconnect(self, shard: &mut Shard) {
+        shard.turn().stock_disconnected([GROUP], self.caller.address);
+    }
+}
+
+fn lag(shard: &mut Shard) -> u64 {
+    shard.group().queues[0].lag
+}
+
+#[test]
+fn an_offset_that_is_left_from_before_a_rewind_settles_nothing() {
+    let (mut shard, go) = (Shard::with_group(|_| ()), Listener::new("go", Language::Go, 2));
+    shard.send("a1 a2 a3");
+    let reset = |shard: &mut Shard, to| {
+        shard.turn().reset(crate::wire::admin::Reset { group: GROUP.into(), topic: None, queue: None, to }).unwrap()
+    };
+    reset(&mut shard, crate::model::Start::Latest);
+    assert_eq!(go.take_queue(&mut shard), 3);
+    reset(&mut shard, crate::model::Start::Earliest);
+    assert_eq!(go.progress(&mut shard), 0);
+    go.commit(&mut shard, 3);
+    assert!(go.pull(&mut shard, 0).is_err());
+    go.commit(&mut shard, 3);
+    assert_eq!(lag(&mut shard), 3);
+}
