@@ -210,9 +210,10 @@ impl Group {
 
     /// Whether a consumer that does not keep the order is out of place. An undeclared group goes by its members.
     pub fn keeps_order(&self) -> bool {
-        let orderly =
-            |member: &Member| member.stock().is_none_or(|stock| stock.orderly && stock.present && !stock.broadcasting);
-        self.ordering != Ordering::None && (self.config.declared || self.members.values().any(orderly))
+        let orderly = |(id, member): (&MemberId, &Member)| {
+            member.stock().is_none_or(|stock| stock.orderly && !stock.broadcasting && self.is_active(*id))
+        };
+        self.ordering != Ordering::None && (self.config.declared || self.members.iter().any(orderly))
     }
 
     pub fn holds_a_lease(&self, member: MemberId) -> bool {

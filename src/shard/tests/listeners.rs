@@ -86,3 +86,20 @@ fn an_offset_that_is_left_from_before_a_rewind_settles_nothing() {
     go.commit(&mut shard, 3);
     assert_eq!(lag(&mut shard), 3);
 }
+
+#[test]
+fn an_undeclared_group_keeps_order_while_an_absent_member_holds_a_lease() {
+    let (mut shard, java) = (Shard::new(|_| ()), Listener::new("java", Language::Java, 2));
+    shard.send("a1 a2");
+    java.take_queue(&mut shard);
+    assert_eq!(java.pull(&mut shard, 0), Ok(2));
+    java.disconnect(&mut shard);
+    shard.wait(5_000);
+    let elsewhere = SocketAddr::new(ADDRESS.ip(), 3);
+    assert!(
+        shard
+            .turn()
+            .stock_send_to_retry(GROUP, Message { failures: 1, ..message("a", "a1") }, Some(0), elsewhere)
+            .is_err()
+    );
+}
