@@ -81,11 +81,13 @@ impl Turn<'_> {
         if stock.broadcasting {
             return self.broadcast(id, member, pull, pulled);
         }
-        if token.is_none() && (lease.is_some() || stock.orderly || found.keeps_order()) {
-            if !stock.orderly {
-                return Err(self.shut_out(group, member));
-            } else if self.has_lapsed(group, member) {
+        // A lapse outlives the member's record, and so may be the only sign that the client is orderly.
+        let lapsed = token.is_none() && self.has_lapsed(group, member);
+        if token.is_none() && (lease.is_some() || stock.orderly || lapsed || found.keeps_order()) {
+            if lapsed {
                 self.insist_on_drop(id, member);
+            } else if !stock.orderly {
+                return Err(self.shut_out(group, member));
             }
             return Err(holds_no_lock(&pull.group, &pull.from));
         }

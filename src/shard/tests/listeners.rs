@@ -103,3 +103,13 @@ fn an_undeclared_group_keeps_order_while_an_absent_member_holds_a_lease() {
             .is_err()
     );
 }
+
+#[test]
+fn an_orderly_client_gets_nothing_without_a_lock_after_its_group_was_deleted() {
+    let (mut shard, java) = (Shard::new(|_| ()), Listener::new("java", Language::Java, 2));
+    shard.send("a1");
+    java.take_queue(&mut shard);
+    shard.turn().delete_group(crate::wire::admin::DeleteGroup { name: GROUP.into(), owner: None }).unwrap();
+    java.heartbeat(&mut shard, "*").unwrap();
+    assert!(java.pull(&mut shard, 0).is_err());
+}
