@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, net::SocketAddr};
 
 use super::{LiveStock, Stock, StockCaller, StockQueue};
 use crate::{
-    model::{Millis, Start},
+    model::{Millis, Start, names},
     shard::{
         Change, Library, Turn,
         group::{GroupId, Member, MemberId, Role},
@@ -93,7 +93,10 @@ impl Turn<'_> {
                 && found.members[member].address.ip() == address.ip()
                 && !self.is_connected(id, *member)
         };
-        let member = lane.holder().into_iter().chain(lane.in_step.iter().rev().copied()).find(is_away)?;
+        // Without a lock, the caller may as well be a client with other topics, or one whose filter was refused.
+        let is_plain = names::retry_group(&queue.topic).is_none() && self.live.refusals.latest(group).is_none();
+        let readers = lane.in_step.iter().rev().copied().filter(|_| is_plain);
+        let member = lane.holder().into_iter().chain(readers).find(is_away)?;
         let client_id = &self.stock_of(id, member).client_id;
         let lapses = self.state.lapses.range((group.to_owned(), String::new())..);
         let mut lapses = lapses.take_while(|((lapsed_in, _), _)| lapsed_in == group);

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::{Library, Pull, Reader, StockCaller, StockConsumer, StockQueue, admission::TOOLS_GROUP, reader::Window};
 use crate::{
-    model::{MessageModel, Offset, Refusal, Start, TagFilter, names},
+    model::{Language, MessageModel, Offset, Refusal, Start, TagFilter, names},
     shard::{
         Change, Result, Turn,
         group::{GroupId, MemberId},
@@ -42,7 +42,12 @@ impl Turn<'_> {
 
     /// The member that makes a pull. A lite pull consumer's pull is its subscription, and makes it a member.
     pub(super) fn puller(&mut self, pull: &Pull, caller: StockCaller) -> Result<Option<(GroupId, MemberId)>> {
-        let known = self.caller(&pull.group, &pull.from, caller.address);
+        // Java's and Go's listeners leave the filter out, so a pull with one is not theirs on a new connection.
+        let is_stranger = pull.filter.is_some()
+            && !pull.lite
+            && matches!(caller.library.language, Language::Java | Language::Go)
+            && self.stock_member(&pull.group, caller.address).is_none();
+        let known = if is_stranger { None } else { self.caller(&pull.group, &pull.from, caller.address) };
         let subscribes = known.map_or(pull.lite, |(group, member)| self.stock_of(group, member).library.pulls);
         match &pull.filter {
             Some(filter) if subscribes => self.subscribe(known, &pull.group, &pull.from, Some(filter), caller),

@@ -113,3 +113,19 @@ fn an_orderly_client_gets_nothing_without_a_lock_after_its_group_was_deleted() {
     java.heartbeat(&mut shard, "*").unwrap();
     assert!(java.pull(&mut shard, 0).is_err());
 }
+
+#[test]
+fn neither_a_tool_nor_a_refused_client_is_taken_for_a_member_on_its_host_that_is_reconnecting() {
+    let mut shard = Shard::new(|_| ());
+    let [member, refused, unknown] =
+        [("member", 2), ("refused", 3), ("", 4)].map(|(name, port)| Listener::new(name, Language::Java, port));
+    shard.send("a1 a2");
+    member.heartbeat(&mut shard, "*").unwrap();
+    assert_eq!(member.pull(&mut shard, 0), Ok(2));
+    member.commit(&mut shard, 1);
+    member.disconnect(&mut shard);
+    assert_eq!(unknown.pull_with(&mut shard, 0, Some(TagFilter::default())), Ok(2), "a tool sees what is settled too");
+    assert_eq!(unknown.pull(&mut shard, 0), Ok(1));
+    assert!(refused.heartbeat(&mut shard, "pay").is_err());
+    assert!(unknown.pull(&mut shard, 0).is_err());
+}
