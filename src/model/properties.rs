@@ -34,6 +34,8 @@ pub const TRACE_PARENT: &str = "traceparent";
 pub const TRACE_STATE: &str = "tracestate";
 /// On a retried or dead-lettered copy: where the original is.
 pub const ORIGIN_TOPIC: &str = "RETRY_TOPIC";
+/// Tells the original's topic from a later one of the same name.
+pub const ORIGIN_TOPIC_ID: &str = "ORDERLY_TOPIC_ID";
 pub const ORIGIN_QUEUE: &str = "ORDERLY_QUEUE";
 pub const ORIGIN_OFFSET: &str = "ORDERLY_OFFSET";
 pub const ORIGIN_ID: &str = "ORIGIN_MESSAGE_ID";

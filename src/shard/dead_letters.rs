@@ -15,7 +15,7 @@ use crate::{
         KeyId, Message, MessageModel, Offset, Ordering, QueueId,
         RefusalKind::{Busy, Conflict},
         Stored, TagFilter, TopicId, key_id, limits, names,
-        properties::{self, ORIGIN_OFFSET, ORIGIN_QUEUE, ORIGIN_TOPIC},
+        properties::{self, ORIGIN_OFFSET, ORIGIN_QUEUE, ORIGIN_TOPIC, ORIGIN_TOPIC_ID},
     },
     wire::admin::{DeadLetter, ListDeadLetters, Page, Resolution, ResolveDeadLetters, Resolved},
 };
@@ -36,6 +36,14 @@ pub fn pending_origin(copy: &Message) -> Option<(QueueId, Offset)> {
 }
 
 impl State {
+    /// Where the original of a dead letter or a retry was stored, unless its topic has been deleted.
+    pub(super) fn place_of_original(&self, copy: &Message) -> Option<(QueueId, Offset)> {
+        let found = &copy.properties;
+        let queue = self.queue_id(found.get(ORIGIN_TOPIC)?, found.parsed(ORIGIN_QUEUE)?).ok()?;
+        let is_same = found.parsed(ORIGIN_TOPIC_ID).is_none_or(|id| TopicId(id) == queue.topic);
+        Some((queue, found.parsed(ORIGIN_OFFSET).filter(|_| is_same)?))
+    }
+
     fn letter_queue(&self, group: GroupId) -> Option<QueueId> {
         self.queues_of(&names::dead_letter_topic(&self.groups[&group].config.name)).next()
     }
@@ -56,11 +64,13 @@ impl Turn<'_> {
     pub(super) fn failed_copy(&self, queue: QueueId, failure: &Failure) -> Result<Message> {
         let (_, Stored { message, .. }) = self.log.read(queue, failure.offset)?;
         let (number, offset) = (queue.number.to_string(), failure.offset.to_string());
+        let topic_id = queue.topic.0.to_string();
         let mut notes =
             vec![(properties::ERROR, failure.error.as_str()), (properties::DUE, ""), (KEPT_IN, ""), (MEMBER, "")];
         if !self.is_retry_queue(queue) {
             let topic = &self.state.topics[&queue.topic].config.name;
             notes.extend([(ORIGIN_TOPIC, topic.as_str()), (ORIGIN_QUEUE, &number), (ORIGIN_OFFSET, &offset)]);
+            notes.push((ORIGIN_TOPIC_ID, &topic_id));
         }
         Ok(Message { properties: message.properties.with(&notes), failures: failure.attempts, ..message.clone() })
     }
@@ -231,8 +241,8 @@ impl Turn<'_> {
     fn mark_resolved(&mut self, head: GroupId, copy: &Message, redrive: bool) {
         let found = &copy.properties;
         let place = || {
-            let queue = self.state.queue_id(found.get(ORIGIN_TOPIC)?, found.parsed(ORIGIN_QUEUE)?).ok()?;
-            let (id, offset) = (LaneId { group: head, queue }, found.parsed(ORIGIN_OFFSET)?);
+            let (queue, offset) = self.state.place_of_original(copy)?;
+            let id = LaneId { group: head, queue };
             let entry = self.entry(queue, offset).ok()?.filter(|_| self.is_begun(id) && found.get(MEMBER).is_none())?;
             Some((id, unit_of(self.ordering_of(id), offset, &entry), offset))
         };

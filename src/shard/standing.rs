@@ -10,7 +10,7 @@ use super::{
     progress::unit_of,
 };
 use crate::{
-    model::{IndexEntry, KeyId, Message, MessageModel, Offset, QueueId, Stored, limits, names, properties},
+    model::{IndexEntry, KeyId, Message, MessageModel, Offset, QueueId, Stored, limits, names},
     wire::admin::{Found, Passed, Standing},
 };
 
@@ -33,10 +33,7 @@ impl Turn<'_> {
         // The copy of a message that is ordered against no other has no key.
         let one_key = one_key.filter(|key| *key != crate::model::lone_key(entries[0].0));
         let original = |copy: &Message| {
-            let notes = &copy.properties;
-            let is_ours = (notes.get(properties::ORIGIN_TOPIC), notes.parsed(properties::ORIGIN_QUEUE))
-                == (Some(topic), Some(queue.number));
-            notes.parsed(properties::ORIGIN_OFFSET).filter(|_| is_ours)
+            self.state.place_of_original(copy).filter(|(found, _)| *found == queue).map(|(_, offset)| offset)
         };
         for (name, &id) in &self.state.group_ids {
             let group = &self.state.groups[&id];
