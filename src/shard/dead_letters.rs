@@ -249,7 +249,8 @@ impl Turn<'_> {
         let Some((id, key, offset)) = place() else { return };
         let lane = self.state.lane(id);
         let fate = match lane.history.fate(key, offset) {
-            _ if !redrive && lane.is_unsettled(key, offset) => return,
+            // After a reset it is on its way again. A concurrent listener, though, may just not have committed it yet.
+            _ if !redrive && lane.is_unsettled(key, offset) && pending_origin(copy).is_some() => return,
             _ if !redrive => Fate::Discarded,
             None => return,
             Some(Fate::Offered(filter)) if filter.wants(copy.tag()) => return,
