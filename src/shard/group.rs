@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
 };
 
 use rustc_hash::FxHashMap;
@@ -60,6 +60,8 @@ pub(super) struct LiveGroup {
     pub broadcasting_since: Option<Millis>,
     /// Until when a declared group that has gone over to broadcasting starts new members at its shared progress.
     pub shared_until: Millis,
+    /// The hosts from which a client that is no member has asked for a member's queue, and until when that counts.
+    pub strangers: FxHashMap<IpAddr, Millis>,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -88,25 +88,43 @@ impl Turn<'_> {
         let id = self.state.group_id(group).ok()?;
         let found = &self.state.groups[&id];
         let lane = found.lanes.get(&self.existing_queue(queue).ok()??)?;
-        let is_away = |member: &MemberId| {
-            found.members[member].stock().is_some()
-                && found.members[member].address.ip() == address.ip()
-                && !self.is_connected(id, *member)
-        };
+        let (host, now) = (address.ip(), self.now.steady);
         // Without a lock, the caller may as well be a client with other topics, or one whose filter was refused.
         let is_plain = names::retry_group(&queue.topic).is_none() && self.live.refusals.latest(group).is_none();
-        let readers = lane.in_step.iter().rev().copied().filter(|_| is_plain);
-        let member = lane.holder().into_iter().chain(readers).find(is_away)?;
-        let client_id = &self.stock_of(id, member).client_id;
-        let lapses = self.state.lapses.range((group.to_owned(), String::new())..);
-        let mut lapses = lapses.take_while(|((lapsed_in, _), _)| lapsed_in == group);
-        if lapses.any(|((_, other), lapse)| other != client_id && lapse.host == address.ip()) {
+        let readers = lane.holder().into_iter().chain(lane.in_step.iter().rev().copied().filter(|_| is_plain));
+        let is_local =
+            |member: &MemberId| found.members[member].stock().is_some() && found.members[member].address.ip() == host;
+        let local: Vec<_> = readers.filter(is_local).collect();
+        let Some(member) = local.iter().copied().find(|member| !self.is_connected(id, *member)) else {
+            if !local.is_empty() {
+                let strangers = &mut self.state.group_mut(id).live.strangers;
+                strangers.retain(|_, until| *until > now);
+                strangers.insert(host, now + SILENCE_LIMIT);
+            }
+            return None;
+        };
+        let pulls_unlocked = |other: MemberId| !self.stock_of(id, other).orderly && !self.is_connected(id, other);
+        if found.live.strangers.get(&host).is_some_and(|until| *until > now)
+            || self.shares_host(id, member, |other| lane.lease.is_some() && pulls_unlocked(other))
+        {
             return None;
         }
         let until = self.now.steady + SILENCE_LIMIT / 2;
         let live = self.state.group_mut(id).live_member(member);
         live.expires_at = live.expires_at.max(until);
         Some((id, member))
+    }
+
+    /// Whether a member's host also has a client whose lock has lapsed, or another stock member that `counts`.
+    pub(super) fn shares_host(&self, id: GroupId, member: MemberId, counts: impl Fn(MemberId) -> bool) -> bool {
+        let (group, client_id) = (&self.state.groups[&id], &self.stock_of(id, member).client_id);
+        let (name, host) = (&group.config.name, group.members[&member].address.ip());
+        let lapses = self.state.lapses.range((name.clone(), String::new())..);
+        let mut lapses = lapses.take_while(|((lapsed_in, _), _)| lapsed_in == name);
+        lapses.any(|((_, other), lapse)| other != client_id && lapse.host == host)
+            || group.members.iter().any(|(&other, found)| {
+                other != member && found.stock().is_some() && found.address.ip() == host && counts(other)
+            })
     }
 
     /// Records a member as present, changed by `change`, and tells the others if that alters their shares.

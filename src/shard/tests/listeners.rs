@@ -129,3 +129,15 @@ fn neither_a_tool_nor_a_refused_client_is_taken_for_a_member_on_its_host_that_is
     assert!(refused.heartbeat(&mut shard, "pay").is_err());
     assert!(unknown.pull(&mut shard, 0).is_err());
 }
+
+#[test]
+fn a_stranger_on_the_holders_host_does_not_inherit_its_lease() {
+    let mut shard = Shard::with_group(|_| ());
+    let (holder, stranger) = (Listener::new("holder", Language::Java, 2), Listener::new("", Language::Java, 3));
+    shard.send("a1 a2");
+    holder.take_queue(&mut shard);
+    assert_eq!(holder.pull(&mut shard, 0), Ok(2));
+    assert!(stranger.pull(&mut shard, 1).is_err());
+    holder.disconnect(&mut shard);
+    assert!(stranger.pull(&mut shard, 1).is_err());
+}
