@@ -14,7 +14,7 @@ use crate::{
     shard::{
         Change, Result, Turn,
         disposition::{Cause, Disposition},
-        group::{GroupId, MemberId},
+        group::GroupId,
         lane::{Failure, LaneId},
         progress::{Allowance, unit_of},
         send::Facts,
@@ -50,11 +50,16 @@ impl Turn<'_> {
 
     /// For a request that names no lease. It may come from a listener that has outlived its tenure, and so says nothing of
     /// the messages before it. Once a commit shows that the new listener runs, the old one has ended.
-    fn give_up_by_holder(&mut self, id: LaneId, holder: MemberId, offset: Offset, attempts: u32) -> Result<()> {
+    /// Where only its host is known, it may also come from another client there.
+    fn give_up_by_holder(&mut self, id: LaneId, address: SocketAddr, offset: Offset, attempts: u32) -> Result<()> {
+        let holder = self.stock_holder(id).expect("the caller has found the holder");
+        let may_be_other = self.state.groups[&id.group].members[&holder].address != address
+            && self.shares_host(id.group, holder, |_| true);
         let progress = self.resume_at(id);
         let is_unproven = self.reader(id, holder).window().is_some_and(|window| window.from >= progress);
         let first = self.pick_deliverable(id, progress, self.state.filter_of(id), Allowance::ONE)?.messages.pop();
-        if is_unproven && self.tenure(id, holder).retaken && first.is_some_and(|(first, _)| first < offset) {
+        let is_doubtful = may_be_other || (is_unproven && self.tenure(id, holder).retaken);
+        if is_doubtful && first.is_some_and(|(first, _)| first < offset) {
             return Err(
                 Conflict.because("this consumer must first commit the messages before the one that it gives up")
             );
@@ -120,7 +125,7 @@ impl Turn<'_> {
             let asker = group.stock_ids.get(&address);
             let is_holder = asker.map_or(group.members[&holder].address.ip() == address.ip(), |asker| *asker == holder);
             return if is_holder {
-                self.give_up_by_holder(id, holder, offset, attempts)
+                self.give_up_by_holder(id, address, offset, attempts)
             } else {
                 Err(not_the_holder(name))
             };
@@ -161,12 +166,7 @@ impl Turn<'_> {
             return self.give_up_broadcast(group, message);
         } else if self.state.groups[&group].keeps_order() {
             let (id, offset) = self.find_original(group, &message, address)?.ok_or_else(|| not_the_holder(name))?;
-            return self.give_up_by_holder(
-                id,
-                self.stock_holder(id).expect("it was found among those held"),
-                offset,
-                message.failures,
-            );
+            return self.give_up_by_holder(id, address, offset, message.failures);
         }
         self.check_room_for_copies()?;
         let level = message.properties.parsed(properties::DELAY_LEVEL).unwrap_or(1);

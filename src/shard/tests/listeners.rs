@@ -141,3 +141,17 @@ fn a_stranger_on_the_holders_host_does_not_inherit_its_lease() {
     holder.disconnect(&mut shard);
     assert!(stranger.pull(&mut shard, 1).is_err());
 }
+
+#[test]
+fn a_send_back_that_may_come_from_a_neighbour_settles_nothing_before_it() {
+    let mut shard = Shard::with_group(|_| ());
+    let (holder, neighbour) = (Listener::new("holder", Language::Go, 2), Listener::new("neighbour", Language::Go, 3));
+    shard.send("a1 b1");
+    holder.take_queue(&mut shard);
+    neighbour.heartbeat(&mut shard, "*").unwrap();
+    assert_eq!(holder.pull(&mut shard, 0), Ok(2));
+    let second = (shard.leader.state().queue_id(TOPIC, 0).unwrap(), 1);
+    assert!(shard.turn().stock_send_back(GROUP, second, (-1, 0), ADDRESS).is_err());
+    holder.commit(&mut shard, 1);
+    assert_eq!(shard.turn().stock_send_back(GROUP, second, (-1, 0), ADDRESS), Ok(()));
+}
