@@ -42,12 +42,8 @@ impl Turn<'_> {
 
     /// The member that makes a pull. A lite pull consumer's pull is its subscription, and makes it a member.
     pub(super) fn puller(&mut self, pull: &Pull, caller: StockCaller) -> Result<Option<(GroupId, MemberId)>> {
-        // Java's and Go's listeners leave the filter out, so a pull with one is not theirs on a new connection.
-        let is_stranger = pull.filter.is_some()
-            && !pull.lite
-            && matches!(caller.library.language, Language::Java | Language::Go)
-            && self.stock_member(&pull.group, caller.address).is_none();
-        let known = if is_stranger { None } else { self.caller(&pull.group, &pull.from, caller.address) };
+        let known = self.caller(&pull.group, &pull.from, caller.address);
+        let known = known.filter(|&known| !self.is_guess(known, caller) || self.could_pull(known, pull, caller));
         let subscribes = known.map_or(pull.lite, |(group, member)| self.stock_of(group, member).library.pulls);
         match &pull.filter {
             Some(filter) if subscribes => self.subscribe(known, &pull.group, &pull.from, Some(filter), caller),
@@ -55,14 +51,33 @@ impl Turn<'_> {
         }
     }
 
-    /// The member that makes a commit. Any pull consumer becomes one by committing.
+    /// Whether a listener is known only by the caller's host.
+    fn is_guess(&self, (group, member): (GroupId, MemberId), caller: StockCaller) -> bool {
+        self.state.groups[&group].members[&member].address != caller.address
+            && !self.stock_of(group, member).library.pulls
+    }
+
+    /// Whether a pull is one with which a listener would go on.
+    fn could_pull(&self, (group, member): (GroupId, MemberId), pull: &Pull, caller: StockCaller) -> bool {
+        let Ok(Some(queue)) = self.existing_queue(&pull.from) else { return false };
+        let (id, library) = (LaneId { group, queue }, self.stock_of(group, member).library);
+        // Java's and Go's listeners leave the filter out.
+        let is_tool = pull.filter.is_some() && matches!(library.language, Language::Java | Language::Go);
+        (library.language, library.version) == (caller.library.language, caller.library.version)
+            && !is_tool
+            && self.reader(id, member).window().is_some()
+            && pull.offset >= self.stock_resume_at(id)
+    }
+
+    /// The member that makes a commit. Any pull consumer becomes one by committing. A wrong guess would lose messages, so
+    /// a listener's commits count only once it has named itself on its connection.
     pub(super) fn committer(
         &mut self,
         group: &str,
         queue: &StockQueue,
         caller: StockCaller,
     ) -> Result<Option<(GroupId, MemberId)>> {
-        let known = self.caller(group, queue, caller.address);
+        let known = self.caller(group, queue, caller.address).filter(|known| !self.is_guess(*known, caller));
         let said_so = || self.live.connections.get(&caller.address).is_some_and(|found| found.pulling.contains(group));
         if known.map_or_else(
             || caller.library.pulls || said_so(),

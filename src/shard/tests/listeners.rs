@@ -125,9 +125,10 @@ fn neither_a_tool_nor_a_refused_client_is_taken_for_a_member_on_its_host_that_is
     member.commit(&mut shard, 1);
     member.disconnect(&mut shard);
     assert_eq!(unknown.pull_with(&mut shard, 0, Some(TagFilter::default())), Ok(2), "a tool sees what is settled too");
-    assert_eq!(unknown.pull(&mut shard, 0), Ok(1));
+    assert_eq!(unknown.pull(&mut shard, 1), Ok(1));
+    assert!(shard.turn().stock_commit(GROUP, &first_queue(), 2, unknown.caller).is_err());
     assert!(refused.heartbeat(&mut shard, "pay").is_err());
-    assert!(unknown.pull(&mut shard, 0).is_err());
+    assert!(unknown.pull(&mut shard, 1).is_err());
 }
 
 #[test]
