@@ -191,8 +191,9 @@ impl Group {
         for (id, member) in &self.members {
             let patience = if member.stock().is_some() { SILENCE_LIMIT } else { member.lease };
             let polling_until = member.subscriptions.keys().map(|topic| (topic.clone(), now + FILTER_GRACE)).collect();
-            let live =
+            let mut live =
                 LiveMember { expires_at: now + patience, served_at: now, polling_until, ..LiveMember::default() };
+            live.stock.doubt_unlocks(now);
             self.live.members.insert(*id, live);
         }
         self.lanes.values_mut().for_each(|lane| lane.renew_all(now));

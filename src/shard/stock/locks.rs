@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Reader, SILENCE_LIMIT, StockQueue};
+use super::{LiveStock, Reader, SILENCE_LIMIT, StockQueue};
 use crate::{
     model::{Millis, Token},
     shard::{
@@ -33,6 +33,13 @@ pub(super) struct Tenure {
     /// Unlocks that concern earlier tenures, and until when they are expected.
     late_unlocks: u32,
     late_unlocks_until: Millis,
+}
+
+impl LiveStock {
+    /// For a member whose earlier tenures this leader may not have seen.
+    pub(in crate::shard) fn doubt_unlocks(&mut self, now: Millis) {
+        self.unlocks_doubted_until = now + LATE_UNLOCK_WITHIN;
+    }
 }
 
 impl Turn<'_> {
@@ -121,12 +128,17 @@ impl Turn<'_> {
     ) {
         let Some((group, member)) = self.identify(group, client_id, address) else { return };
         let (mut released, now) = (false, self.now.steady);
+        let doubted = one_way
+            && self.stock_of(group, member).library.unlocks_late()
+            && now < self.live_stock(group, member).unlocks_doubted_until;
         for queue in queues {
             let Ok(Some(queue)) = self.existing_queue(queue) else { continue };
             let id = LaneId { group, queue };
             let tenure = self.tenure(id, member);
             if one_way && now < tenure.late_unlocks_until && tenure.late_unlocks > 0 {
                 tenure.late_unlocks -= 1;
+                continue;
+            } else if doubted {
                 continue;
             }
             tenure.retaken |= std::mem::take(&mut tenure.pulled);
@@ -178,6 +190,8 @@ impl Turn<'_> {
 
     pub(super) fn forget_lapse(&mut self, group: GroupId, member: MemberId) {
         if self.has_lapsed(group, member) {
+            let now = self.now.steady;
+            self.live_stock(group, member).doubt_unlocks(now);
             let (group, client_id) = self.lapse_key(group, member);
             self.emit(Change::Lapsed { group, client_id, lapse: None });
         }
