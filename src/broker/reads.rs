@@ -102,7 +102,7 @@ impl Reign {
             }
             pulled => Attempt::Done(pulled),
         };
-        self.poll(wait, attempt).await
+        self.poll(wait, attempt).await?.into_answer()
     }
 
     /// Reads what a pull has found, up to the first damaged message. `encode` runs on the thread that reads.

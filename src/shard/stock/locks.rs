@@ -30,6 +30,8 @@ pub(super) struct Tenure {
     pub pulled: bool,
     /// It has pulled in an earlier tenure, whose listener may still be running.
     pub retaken: bool,
+    /// Until this time a pull may come from the loop of an earlier tenure.
+    pub strays_until: Millis,
     /// Unlocks that concern earlier tenures, and until when they are expected.
     late_unlocks: u32,
     late_unlocks_until: Millis,

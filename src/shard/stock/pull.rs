@@ -5,7 +5,7 @@ use std::{net::SocketAddr, ops::Range};
 use super::{Reader, StockCaller, StockQueue, reader::Window};
 use crate::{
     model::{
-        IndexEntry, MessageModel, Offset, QueueId, Refusal,
+        IndexEntry, MessageModel, Millis, Offset, QueueId, Refusal,
         RefusalKind::{NoTopic, Stale},
         TagFilter, Token, limits, names,
     },
@@ -17,6 +17,16 @@ use crate::{
         retries::Addressee,
     },
 };
+
+/// Go's loop can make one more pull 3 s after it has dropped its queue.
+const STRAYS_WITHIN: Millis = 4_000;
+
+/// How a pull stood to its client's tenure of the queue when it arrived.
+#[derive(Debug, Clone, Copy)]
+pub struct Arrival {
+    tenure: u32,
+    may_be_stray: bool,
+}
 
 #[derive(Debug, Clone)]
 pub struct Pull {
@@ -30,7 +40,7 @@ pub struct Pull {
     /// Whether it comes from Java's lite pull consumer.
     pub lite: bool,
     /// What the first try of a pull that waits has returned as [`Pulled::tenure`].
-    pub tenure: Option<u32>,
+    pub tenure: Option<Arrival>,
 }
 
 #[derive(Debug, Clone)]
@@ -45,10 +55,21 @@ pub struct Pulled {
     pub bounds: Range<Offset>,
     /// The lease under which a holder gets the messages.
     pub token: Option<Token>,
-    pub tenure: Option<u32>,
+    pub tenure: Option<Arrival>,
+    /// It has no messages, and a loop that has dropped the queue would take `next` for handled, which it is not.
+    misleads: bool,
 }
 
 impl Pulled {
+    /// For when the pull can wait no longer.
+    pub fn into_answer(self) -> Result<Self> {
+        if self.misleads {
+            Err(Stale.because("nothing is new, and earlier messages are unfinished; pull again"))
+        } else {
+            Ok(self)
+        }
+    }
+
     fn moved_to(self, next: Offset) -> Self {
         Self { next, moved: true, ..self }
     }
@@ -108,7 +129,17 @@ impl Turn<'_> {
 
     fn nothing(&self, queue: QueueId, pull: &Pull) -> Pulled {
         let (messages, bounds) = (Vec::new(), self.bounds(queue));
-        Pulled { queue, group: None, messages, next: pull.offset, moved: false, bounds, token: None, tenure: None }
+        Pulled {
+            queue,
+            group: None,
+            messages,
+            next: pull.offset,
+            moved: false,
+            bounds,
+            token: None,
+            tenure: None,
+            misleads: false,
+        }
     }
 
     /// A pull that brings its own filter needs no membership, and leaves no trace. That is how tools look at messages.
@@ -171,13 +202,17 @@ impl Turn<'_> {
         waits: bool,
         pulled: Pulled,
     ) -> Result<Pulled> {
+        let now = self.now.steady;
         let tenure = self.tenure(id, member);
         // The client has dropped the queue since it made this pull, and would take any answer's offset for handled.
-        if pull.tenure.is_some_and(|number| number != tenure.number) {
+        if pull.tenure.is_some_and(|arrival| arrival.tenure != tenure.number) {
             return Err(must_start_over(id));
         }
-        tenure.pulled = true;
-        let mut pulled = Pulled { tenure: Some(tenure.number), ..pulled };
+        if !std::mem::replace(&mut tenure.pulled, true) {
+            tenure.strays_until = now + STRAYS_WITHIN;
+        }
+        let arrival = pull.tenure.unwrap_or(Arrival { tenure: tenure.number, may_be_stray: now < tenure.strays_until });
+        let mut pulled = Pulled { tenure: Some(arrival), ..pulled };
         let looked_up = self.take_look_up(address, id.queue);
         self.begin_for(id, member)?;
         self.fix_start(id, pull.offset, looked_up)?;
@@ -205,7 +240,12 @@ impl Turn<'_> {
             // A listener from before the client started over may still be running, and must not give anything up.
             pulled.token = Some(self.grant(id, member));
         }
-        if waits { Ok(pulled) } else { self.give(id, member, window, pull, pulled) }
+        let mut pulled = if waits { pulled } else { self.give(id, member, window, pull, pulled)? };
+        if arrival.may_be_stray && pulled.messages.is_empty() && pulled.next > progress {
+            let first = self.pick_deliverable(id, progress, self.state.filter_of(id), Allowance::ONE)?;
+            pulled.misleads = first.messages.first().map_or(first.next, |(offset, _)| *offset) < pulled.next;
+        }
+        Ok(pulled)
     }
 
     /// Answers the pull of a listener that is out of step.

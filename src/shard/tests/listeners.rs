@@ -50,7 +50,7 @@ impl Listener {
         let (group, from) = (GROUP.into(), first_queue());
         let pull =
             Pull { group, from, offset, max_messages: 32, max_bytes: u64::MAX, filter, lite: false, tenure: None };
-        shard.turn().stock_pull(&pull, self.caller).map(|pulled| pulled.messages.len())
+        shard.turn().stock_pull(&pull, self.caller).and_then(Pulled::into_answer).map(|pulled| pulled.messages.len())
     }
 
     fn pull(self, shard: &mut Shard, offset: Offset) -> Result<usize> {
@@ -169,4 +169,15 @@ fn a_new_leader_does_not_let_java_4s_late_unlock_end_a_later_tenure() {
     shard.wait(20_000);
     shard.turn().stock_unlock(GROUP, java.name, java.caller.address, true, &[first_queue()]);
     assert_eq!(shard.group().queues[0].holder.as_deref(), Some("java"));
+}
+
+#[test]
+fn the_last_pull_of_a_dropped_loop_gets_no_offset_past_unfinished_messages() {
+    let (mut shard, go) = (Shard::with_group(|_| ()), Listener::new("go", Language::Go, 2));
+    shard.send("a1 a2");
+    go.take_queue(&mut shard);
+    assert_eq!(go.pull(&mut shard, 0), Ok(2));
+    assert!(go.pull(&mut shard, 2).is_err());
+    shard.wait(5_000);
+    assert_eq!(go.pull(&mut shard, 2), Ok(0));
 }

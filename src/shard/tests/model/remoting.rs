@@ -150,12 +150,13 @@ impl StockClient {
             let mut pull =
                 Pull { group, from, offset, max_messages, max_bytes, filter: None, lite: false, tenure: None };
             let mut attempt = |turn: &mut Turn<'_>| match turn.stock_pull(&pull, caller) {
-                Ok(Pulled { queue, messages, next, moved, token, tenure, .. }) => {
+                Ok(pulled) => {
+                    let Pulled { queue, messages, next, moved, token, tenure, .. } = pulled.clone();
                     let waits = messages.is_empty() && !moved && next < offset + SCAN_BUDGET / 2;
                     pull.tenure = if waits { tenure } else { pull.tenure };
                     let read = |(offset, _)| Delivery::read(turn, &session.world, (queue, offset), token);
                     let fetched = Fetched { deliveries: messages.into_iter().map(read).collect(), next, moved };
-                    (Ok(fetched), waits.then_some([Interest::Terms, Interest::Queue(queue)]))
+                    (pulled.into_answer().map(|_| fetched), waits.then_some([Interest::Terms, Interest::Queue(queue)]))
                 }
                 Err(refusal) => (Err(refusal), None),
             };
