@@ -42,6 +42,7 @@ impl StockClient {
             let (client_id, library, start) = (self.name.clone(), self.library, self.start);
             let subscriptions: BTreeMap<_, _> =
                 self.release.topics.iter().map(|topic| ((*topic).to_owned(), self.filter.clone())).collect();
+            let process = self.net.process.clone();
             let serve = async move |session: &Session| {
                 let address = session.connection.address;
                 let consumer = StockConsumer {
@@ -55,6 +56,7 @@ impl StockClient {
                 let ((joined, is_member), taken) = session
                     .turn(|turn| (turn.stock_heartbeat(consumer), turn.stock_library(GROUP, &client_id).is_some()))?;
                 assert!(is_member || !taken.wrote, "a refused heartbeat was logged");
+                process.troubled.set(process.troubled.get() || (is_member && joined.is_err()));
                 trace!("{client_id} sends a heartbeat from {address}: {joined:?}");
                 session.ask(|_| ()).await?;
                 if matches!(joined, Err(Refusal { kind: Busy, .. })) && agree(session).await? {
