@@ -98,9 +98,8 @@ fn play(seed: u64) {
 fn every_kind_of_consumer_agrees_with_the_reference() {
     let seeds = seeds(0..200);
     TRACING.set(seeds.end - seeds.start == 1);
-    let fails = |seed: &u64| {
-        std::panic::catch_unwind(|| play(*seed)).inspect_err(|_| eprintln!("failed at seed {seed}")).is_err()
-    };
-    let failed: Vec<_> = seeds.filter(fails).take(60).collect();
-    assert!(failed.is_empty(), "the reference disagrees at the seeds {failed:?}");
+    for seed in seeds {
+        let _name_the_seed = scopeguard::guard_on_unwind((), |()| eprintln!("failed at seed {seed}"));
+        play(seed);
+    }
 }
