@@ -76,9 +76,13 @@ impl Turn<'_> {
         };
         let (lane, ordering) = (self.state.lane(id), self.ordering_of(id));
         let key = unit_of(ordering, offset, &entry);
-        if !lane.is_deliverable(key, offset) {
+        if !lane.is_unsettled(key, offset) || lane.is_parked_at(key, offset) {
             // The answer to an earlier copy was lost.
             return Ok(());
+        } else if !lane.is_deliverable(key, offset) {
+            return Err(
+                Conflict.because("an earlier message of this key comes first; this consumer must drop the queue")
+            );
         }
         let disposition = self.disposition(id, (key, offset), Cause::Exhausted { parked: lane.by_hold.parked });
         if disposition == Disposition::Block {

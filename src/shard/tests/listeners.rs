@@ -181,3 +181,21 @@ fn the_last_pull_of_a_dropped_loop_gets_no_offset_past_unfinished_messages() {
     shard.wait(5_000);
     assert_eq!(go.pull(&mut shard, 2), Ok(0));
 }
+
+#[test]
+fn a_message_behind_a_redriven_one_is_not_taken_for_given_up() {
+    use crate::{
+        model::OnExhausted,
+        wire::admin::{Resolution, ResolveDeadLetters},
+    };
+    let mut shard = Shard::with_group(|group| group.retry.on_exhausted = OnExhausted::DeadLetter);
+    let go = Listener::new("go", Language::Go, 2);
+    shard.send("a1 a2");
+    go.take_queue(&mut shard);
+    assert_eq!(go.pull(&mut shard, 0), Ok(2));
+    let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
+    assert_eq!(shard.turn().stock_send_back(GROUP, (queue, 0), (-1, 0), ADDRESS), Ok(()));
+    let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+    shard.turn().resolve_dead_letters(&redrive).unwrap();
+    assert!(shard.turn().stock_send_back(GROUP, (queue, 1), (-1, 0), ADDRESS).is_err());
+}
