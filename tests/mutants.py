@@ -30,7 +30,7 @@ MUTANTS = {
         ),
     ],
     "a_lapsed_holder_keeps_its_cache": [
-        ("stock/locks.rs", "None if self.has_lapsed(group, member) => {", "None if false => {"),
+        ("stock/locks.rs", "self.note_lapse(id);", ""),
     ],
     "ship_runs_after_a_failed_pay": [
         ("stock/give_up.rs", "if caches_followers {", "if false {"),

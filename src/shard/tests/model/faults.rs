@@ -8,11 +8,50 @@ use super::{
     consumer::{Consumer, Kind, Release},
     tasks::*,
 };
+use Fault::*;
 
 const FAULTS_FOR: Range<Millis> = 30_000..120_000;
 /// Once the last fault is over, everything is delivered within this time.
 const RECOVERY: Millis = 240_000;
 const FILTERS: [&str; 4] = ["*", "*", "pay||ship", "ship||note"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    Reset,
+    Skip,
+    Resolve,
+    Freeze,
+    CutOff,
+    Disconnect,
+    LoseLeader,
+    Restart,
+    Deploy,
+    RemakeTopic,
+    Redeclare,
+    Intrude,
+    Assign,
+    FixHandler,
+    Look,
+}
+
+const FAULTS: [Fault; 16] = [
+    Reset,
+    Skip,
+    Resolve,
+    Resolve,
+    Freeze,
+    CutOff,
+    Disconnect,
+    LoseLeader,
+    Restart,
+    Deploy,
+    RemakeTopic,
+    Redeclare,
+    Intrude,
+    Assign,
+    FixHandler,
+    Look,
+];
 
 fn any_topics() -> Vec<&'static str> {
     any::<&[_]>(&[&TOPICS[..1], &TOPICS, &TOPICS, &TOPICS[1..]]).to_vec()
@@ -28,7 +67,7 @@ impl World {
             self.consumers.borrow_mut().push(self.start(release.clone()));
         }
         // Each seed leaves some faults out, so that the others come close together.
-        let faults: Vec<_> = (0..14).filter(|_| !one_in(3)).chain([14]).collect();
+        let faults: Vec<_> = FAULTS.into_iter().filter(|fault| *fault == Look || !one_in(3)).collect();
         let (until, pace) = (fastrand::u64(FAULTS_FOR), any(&[3_000, 8_000, 15_000]));
         spawn(self.clone().keep_sending());
         while now() < until {
@@ -38,6 +77,7 @@ impl World {
         trace!("calm");
         self.calm.set(true);
         self.shards.iter().for_each(|replicas| replicas.borrow_mut().doomed = false);
+        self.declare_group(false).await;
         while self.unfinished.get() > 0 {
             sleep(1_000).await;
         }
@@ -74,46 +114,47 @@ impl World {
         });
     }
 
-    async fn fault(self: &Rc<Self>, which: u32) {
+    async fn fault(self: &Rc<Self>, which: Fault) {
         let (victim, shard) = (any(&self.consumers.borrow()), fastrand::usize(..self.shards.len()));
         let length = any(&[2_000, 10_000, 33_000, 40_000, 50_000, 50_000, 150_000]);
         match which {
-            0 => self.reset().await,
-            1 => self.skip().await,
-            2 | 3 => self.resolve().await,
-            4 => {
+            Reset => self.reset().await,
+            Skip => self.skip().await,
+            Resolve => self.resolve().await,
+            Freeze => {
                 trace!("{} freezes for {length}", victim.name);
                 victim.net.process.troubled.set(true);
                 victim.net.process.frozen_until.set(victim.net.process.frozen_until.get().max(now() + length));
                 self.meanwhile(async move |_| sleep(length).await);
             }
-            5 if !victim.net.process.cut_off.replace(true) => self.meanwhile(async move |_| {
+            CutOff if !victim.net.process.cut_off.replace(true) => self.meanwhile(async move |_| {
                 trace!("{} is cut off for {length}", victim.name);
                 victim.net.process.troubled.set(true);
                 sleep(length).await;
                 victim.net.disconnect();
                 victim.net.process.cut_off.set(false);
             }),
-            6 => victim.net.disconnect(),
-            7 if one_in(2) => self.shards[shard].borrow_mut().doomed = true,
-            7 => self.fail_over(shard),
-            8 | 9 if !self.deploying.replace(true) => self.meanwhile(async move |world| {
+            Disconnect => victim.net.disconnect(),
+            LoseLeader if one_in(2) => self.shards[shard].borrow_mut().doomed = true,
+            LoseLeader => self.fail_over(shard),
+            Restart | Deploy if !self.deploying.replace(true) => self.meanwhile(async move |world| {
                 let filter = if one_in(2) { any(&FILTERS) } else { victim.release.filter };
                 match which {
-                    8 => world.replace(&victim, victim.release.clone()).await,
+                    Restart => world.replace(&victim, victim.release.clone()).await,
                     _ => world.deploy(Release { topics: any_topics(), filter }).await,
                 }
                 world.deploying.set(false);
             }),
-            10 if one_in(2) => self.remake_topic().await,
-            11 => self.declare_group(one_in(2)).await,
-            12 if self.plan.declared && self.plan.keeps_order && one_in(2) => self.meanwhile(async move |world| {
+            RemakeTopic if one_in(2) => self.remake_topic().await,
+            Redeclare => self.declare_group(one_in(2)).await,
+            Intrude if self.plan.declared && self.plan.keeps_order && one_in(2) => self.meanwhile(async move |world| {
                 let intruder =
                     Consumer::start(world, any(&[Kind::Java4, Kind::Java5, Kind::Go]), false, victim.release.clone());
                 sleep(length.min(40_000)).await;
                 intruder.shut_down().await;
             }),
-            13 => self.poisoned.borrow_mut().retain(|_| one_in(2)),
+            Assign => self.assign(&victim.name).await,
+            FixHandler => self.poisoned.borrow_mut().retain(|_| one_in(2)),
             _ => self.look_everywhere(),
         }
     }

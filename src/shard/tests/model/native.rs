@@ -108,10 +108,11 @@ async fn renew(consumer: Rc<Consumer>, shard: usize, membership: Rc<Membership>)
         let (sent_at, session) = (now(), membership.session.get());
         let request = Renew { group: GROUP.into(), member: consumer.name.clone(), session: Some(session) };
         let serve = async move |session: &Session| session.ask_whole(|turn| turn.renew(&request)).await;
-        if consumer.net.request(shard, PATIENCE, serve).await != Some(Ok(())) {
-            consumer.net.process.troubled.set(true);
-        } else if membership.session.get() == session {
+        if consumer.net.request(shard, PATIENCE, serve).await == Some(Ok(())) && membership.session.get() == session {
             membership.valid_until.set(sent_at + super::LEASE);
+        }
+        if session != 0 && membership.valid_until.get() < now() + super::LEASE / 3 + PATIENCE {
+            consumer.net.process.troubled.set(true);
         }
     }
 }

@@ -53,7 +53,16 @@ impl World {
             return;
         }
         trace!("{} closes", connection.address);
-        connection.process.troubled.set(true);
+        if self.shards[connection.shard]
+            .borrow()
+            .leader
+            .state
+            .groups
+            .values()
+            .any(|group| group.stock_ids.contains_key(&connection.address))
+        {
+            connection.process.troubled.set(true);
+        }
         connection.watchers.take().into_iter().for_each(wake);
         self.shards[connection.shard].borrow_mut().connections.retain(|other| other.is_open());
         if self.shards[connection.shard].borrow().term == connection.known_in.get() {

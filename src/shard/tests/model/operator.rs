@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     model::{Language, RefusalKind::Conflict, ShardAddress, Start, TagFilter, names},
-    wire::admin::{DeleteGroup, DeleteTopic, Reset, Resolution, ResolveDeadLetters, Skip},
+    wire::admin::{Assign, Assignment, DeleteGroup, DeleteTopic, Reset, Resolution, ResolveDeadLetters, Skip},
 };
 
 /// The last stands for a message without a key.
@@ -56,9 +56,15 @@ impl World {
         }
     }
 
-    /// Also changes an ordered group between `Queue` and `Key`.
+    /// Until the faults stop, it may pause the group or leave a topic out.
     pub async fn declare_group(self: &Rc<Self>, deleting_it_first: bool) {
-        let config = self.plan.declared.then(|| self.plan.group());
+        let mut config = self.plan.declared.then(|| self.plan.group());
+        if let Some(config) = config.as_mut().filter(|_| !self.calm.get() && !self.consumers.borrow().is_empty()) {
+            config.paused = one_in(5);
+            if one_in(4) {
+                config.topics.remove(fastrand::usize(..TOPICS.len()));
+            }
+        }
         for shard in 0..self.shards.len() {
             let config = config.clone();
             let declare = move |turn: &mut Turn<'_>, _: &World| {
@@ -81,6 +87,16 @@ impl World {
         }
         sleep(any(&[0, 500, 5_000])).await;
         self.declare_topic(topic).await;
+    }
+
+    /// As the controller does. Only a resident takes any notice.
+    pub async fn assign(self: &Rc<Self>, member: &str) {
+        let Queue { topic, shard, number } = self.any_queue();
+        let assignments = vec![Assignment { topic: topic.into(), queue: number, member: member.into() }];
+        let assign = move |turn: &mut Turn<'_>, _: &World| {
+            turn.assign(Assign { group: GROUP.into(), assignments: assignments.clone() })
+        };
+        drop(self.command(shard, assign).await);
     }
 
     pub fn send(self: &Rc<Self>, count: usize) {

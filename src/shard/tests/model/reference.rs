@@ -204,8 +204,10 @@ impl Reference {
             sent.fate.replaced |= !self.keeps_order;
             return;
         }
-        let policy = state.groups[&state.group_ids[GROUP]].config.retry.on_exhausted;
-        let excluded = !state.filter(GROUP, &sent.topic).wants(Some(&sent.tag));
+        let config = &state.groups[&state.group_ids[GROUP]].config;
+        let policy = config.retry.on_exhausted;
+        let is_orphan = !self.keeps_order && !config.topics.contains(&sent.topic);
+        let excluded = is_orphan || !state.filter(GROUP, &sent.topic).wants(Some(&sent.tag));
         assert!(
             skipped || excluded || (policy != OnExhausted::Block && (sent.fate.failed || self.counts_crashes)),
             "#{number} became a dead letter for no reason: {sent:?}"
@@ -248,6 +250,10 @@ impl Reference {
                         Resolution::Discard => fate.excuses.push(Passed::Discarded),
                     }
                 }
+            }
+            // Its members are refused a topic that it no longer lists.
+            Change::Group { config, .. } => {
+                self.users.retain(|user| user.0 != shard || config.topics.contains(&user.1))
             }
             // That is how a shard forgets the filter of a group that it never had.
             Change::Filter { filter, .. } if filter.tags().is_everything() && !state.group_ids.contains_key(GROUP) => {
@@ -328,7 +334,9 @@ impl Reference {
             (Standing::Done, Some(passed)) => fate.settled && (fate.excuses.contains(&passed) || fate.handled > 0),
             (Standing::DeadLettered, _) => self.letters.iter().any(|letter| letter.3 == number),
             (Standing::Retrying, _) => !fate.settled || fate.replaced || fate.redriven,
-            (Standing::Waiting | Standing::Delivered | Standing::Blocked | Standing::Parked, _) => true,
+            (Standing::Waiting | Standing::Delivered | Standing::Blocked | Standing::Parked, _) => {
+                !fate.settled || fate.excuses.contains(&Passed::Reset)
+            }
         };
         assert!(agrees, "a query calls #{number} {standing:?}, {passed:?}: {sent:?}");
     }
