@@ -13,7 +13,9 @@ use crate::{
 };
 
 /// Java 4 delays an unlock by 20 s.
-const LATE_UNLOCK_WITHIN: Millis = 25_000;
+const LATE_UNLOCK_WITHIN: Millis = 26_000;
+/// Stock clients commit every 5 s.
+const FROZEN_AFTER: Millis = 5_500;
 
 /// A client lost a lock without giving it up. Were it granted that queue again, it would go on with its cache.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,11 +42,25 @@ pub(super) struct Tenure {
 impl LiveStock {
     /// For a member whose earlier tenures this leader may not have seen.
     pub(in crate::shard) fn doubt_unlocks(&mut self, now: Millis) {
-        self.unlocks_doubted_until = now + LATE_UNLOCK_WITHIN;
+        (self.unlocks_doubted_until, self.spoke_at) = (now + LATE_UNLOCK_WITHIN, now);
     }
 }
 
 impl Turn<'_> {
+    /// A holder that has missed its commits was frozen. An unlock that it owed then may still come, however late.
+    pub(super) fn note_activity(&mut self, group: GroupId, member: MemberId) {
+        let now = self.now.steady;
+        let live = self.live_stock(group, member);
+        let since = std::mem::replace(&mut live.spoke_at, now);
+        let owed = |tenure: &Tenure| tenure.late_unlocks > 0 && since < tenure.late_unlocks_until;
+        if since + FROZEN_AFTER <= now
+            && (since < live.unlocks_doubted_until || live.tenures.values().any(owed))
+            && self.state.groups[&group].holds_a_lease(member)
+        {
+            self.live_stock(group, member).doubt_unlocks(now);
+        }
+    }
+
     pub(super) fn tenure(&mut self, id: LaneId, member: MemberId) -> &mut Tenure {
         self.live_stock(id.group, member).tenures.entry(id.queue).or_default()
     }
@@ -130,6 +146,7 @@ impl Turn<'_> {
     ) {
         let Some((group, member)) = self.identify(group, client_id, address) else { return };
         let (mut released, now) = (false, self.now.steady);
+        self.note_activity(group, member);
         let doubted = one_way
             && self.stock_of(group, member).library.unlocks_late()
             && now < self.live_stock(group, member).unlocks_doubted_until;

@@ -154,6 +154,7 @@ impl Turn<'_> {
     }
 
     fn heard(&mut self, group: GroupId, id: MemberId) {
+        self.note_activity(group, id);
         let live = self.state.group_mut(group).live_member(id);
         (live.expires_at, live.stock.connected) = (self.now.steady + SILENCE_LIMIT, true);
     }

@@ -55,6 +55,7 @@ pub(super) struct LiveStock {
     shut_out_until: Millis,
     /// Until this time an unlock may be a late one that its tenures know nothing of.
     unlocks_doubted_until: Millis,
+    spoke_at: Millis,
     drops: dropping::Drops,
     tenures: FxHashMap<QueueId, locks::Tenure>,
     seeks: FxHashMap<QueueId, seeks::Seeks>,

@@ -158,17 +158,21 @@ fn a_send_back_that_may_come_from_a_neighbour_settles_nothing_before_it() {
 }
 
 #[test]
-fn a_new_leader_does_not_let_java_4s_late_unlock_end_a_later_tenure() {
-    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, 2));
-    shard.send("a1");
-    for _ in 0..2 {
-        java.take_queue(&mut shard);
-        assert_eq!(java.pull(&mut shard, 0), Ok(1));
+fn java_4s_late_unlock_ends_no_later_tenure_after_a_leader_change_or_a_freeze() {
+    for fails_over in [true, false] {
+        let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, 2));
+        shard.send("a1");
+        for _ in 0..2 {
+            java.take_queue(&mut shard);
+            assert_eq!(java.pull(&mut shard, 0), Ok(1));
+        }
+        if fails_over {
+            shard.fail_over();
+        }
+        shard.wait(if fails_over { 20_000 } else { 30_000 });
+        shard.turn().stock_unlock(GROUP, java.name, java.caller.address, true, &[first_queue()]);
+        assert_eq!(shard.group().queues[0].holder.as_deref(), Some("java"));
     }
-    shard.fail_over();
-    shard.wait(20_000);
-    shard.turn().stock_unlock(GROUP, java.name, java.caller.address, true, &[first_queue()]);
-    assert_eq!(shard.group().queues[0].holder.as_deref(), Some("java"));
 }
 
 #[test]
