@@ -64,7 +64,8 @@ impl World {
         (0..fastrand::usize(..3)).for_each(|_| self.send(4));
         let release = Release { topics: any_topics(), filter: any(&FILTERS) };
         for _ in 0..fastrand::usize(1..=3) {
-            self.consumers.borrow_mut().push(self.start(release.clone()));
+            let topics = if one_in(6) { any_topics() } else { release.topics.clone() };
+            self.consumers.borrow_mut().push(self.start(Release { topics, ..release }));
         }
         // Each seed leaves some faults out, so that the others come close together.
         let faults: Vec<_> = FAULTS.into_iter().filter(|fault| *fault == Look || !one_in(3)).collect();
@@ -82,9 +83,11 @@ impl World {
             sleep(1_000).await;
         }
         self.drain().await;
-        // Members with and without a lease may share an unordered queue.
-        let mixed = self.plan.kinds.len() == 5 && !self.plan.keeps_order;
-        if one_in(8) && !mixed {
+        // Nothing keeps concurrent stock members from the messages that other kinds of member hold.
+        let has = |stock| self.consumers.borrow().iter().any(|consumer| consumer.kind.is_stock() == stock);
+        let mixed = has(true) && has(false) && !self.plan.keeps_order;
+        let differ = self.consumers.borrow().windows(2).any(|pair| pair[0].release != pair[1].release);
+        if (differ || one_in(8)) && !mixed {
             sleep(120_000).await;
             let first = self.next_number();
             (0..6).for_each(|_| self.send(1));
