@@ -44,7 +44,7 @@ impl State {
         Some((queue, found.parsed(ORIGIN_OFFSET).filter(|_| is_same)?))
     }
 
-    fn letter_queue(&self, group: GroupId) -> Option<QueueId> {
+    pub(super) fn letter_queue(&self, group: GroupId) -> Option<QueueId> {
         self.queues_of(&names::dead_letter_topic(&self.groups[&group].config.name)).next()
     }
 
@@ -101,7 +101,7 @@ impl Turn<'_> {
     }
 
     /// The pending dead letters in `offsets`, as many as fit, and the first offset that was not looked at.
-    pub(super) fn pending(
+    fn pending(
         &self,
         head: GroupId,
         key: Option<KeyId>,
@@ -126,7 +126,7 @@ impl Turn<'_> {
         Ok((wanted.into_iter().map(|offset| Ok(self.log.read(queue, offset)?.1)).collect::<Result<_>>()?, next))
     }
 
-    pub(super) fn letters_end(&self, head: GroupId) -> Offset {
+    fn letters_end(&self, head: GroupId) -> Offset {
         self.state.letter_queue(head).map_or(0, |queue| self.log.end(queue))
     }
 
@@ -215,6 +215,7 @@ impl Turn<'_> {
 
     /// Refuses the redrive of a message that no consumer would get.
     fn check_redrive(&self, head: GroupId, copy: &Message) -> Result<()> {
+        const EXCLUDED: &str = "the group's filter no longer takes its tag";
         let (group, original) = (&self.state.groups[&head], self.original(head, copy));
         let topic = copy.properties.get(ORIGIN_TOPIC);
         let why = match original {
@@ -222,12 +223,13 @@ impl Turn<'_> {
                 "the group no longer reads that topic"
             }
             Some((lane, ..)) if !self.is_read(lane) => "the group's messageModel has changed since",
-            Some((lane, ..)) if !self.state.filter_of(lane).wants(copy.tag()) => {
-                "the group's filter no longer takes its tag"
-            }
+            Some((lane, ..)) if !self.state.filter_of(lane).wants(copy.tag()) => EXCLUDED,
             Some(_) => return Ok(()),
             None if copy.properties.get(MEMBER).is_some() => "the member that it was for, or its topic, is gone",
             None if group.model == MessageModel::Broadcasting => "each member of the group keeps its own progress",
+            None if topic.is_some_and(|topic| !self.state.filter(&group.config.name, topic).wants(copy.tag())) => {
+                EXCLUDED
+            }
             None => return self.check_room_for_copies(),
         };
         let [topic, key] = [topic, copy.key()].map(|text| names::quoted(text.unwrap_or_default()));

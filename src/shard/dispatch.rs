@@ -138,7 +138,7 @@ impl Turn<'_> {
 
     fn serve(&mut self, id: GroupId, only: Option<&str>, mut round: Round) -> Result<Handed> {
         let group = &self.state.groups[&id];
-        round.draining = group.is_switching() && self.switch_obstacle(id).is_some_and(Obstacle::drains);
+        round.draining = group.is_switching() && self.switch_obstacle(id) == Some(Obstacle::Unsettled);
         let wanted = group.members[&round.member]
             .subscriptions
             .iter()
@@ -189,6 +189,7 @@ impl Turn<'_> {
 
     fn serve_lane(&mut self, id: LaneId, filter: &TagFilter, round: &mut Round) -> Result<()> {
         self.begin(id, None)?;
+        self.follow_filter(id)?;
         let ordering = self.ordering_of(id);
         let by_queue = ordering == Ordering::Queue && !round.draining;
         if self.live.settings.is_sabotaged(Sabotage::NoFencing) {

@@ -136,7 +136,7 @@ impl Turn<'_> {
         let group: &Group = &self.state.groups[&id];
         match &found.role {
             Role::Stock(stock) => {
-                !asks && !stock.broadcasting && group.is_active(member) && !self.is_shut_out(id, member)
+                !asks && !stock.broadcasting && self.may_be_consuming(id, member) && !self.is_shut_out(id, member)
             }
             Role::Visitor { .. } if asks => {
                 let polls = group.live.members.get(&member).and_then(|live| live.polling_until.get(topic));
@@ -169,31 +169,45 @@ impl Turn<'_> {
             Agreement::Accept if *self.state.filter(group, topic) != filter => {
                 return Err(Busy.because(format!("another filter for topic {topic} was proposed meanwhile")));
             }
-            Agreement::Accept => self.accept_filter(group, topic, &filter)?,
+            Agreement::Accept => self.accept_filter(group, topic, &filter),
         }
         self.live.agreed.insert((group.clone(), topic.clone()), self.now.steady + FILTER_GRACE);
         Ok(())
     }
 
     /// The caller has checked the filter.
-    pub(super) fn accept_filter(&mut self, group: &str, topic: &str, filter: &TagFilter) -> Result<()> {
+    pub(super) fn accept_filter(&mut self, group: &str, topic: &str, filter: &TagFilter) {
         if self.state.accepts(group, topic, filter) {
-            return Ok(());
+            return;
         }
         self.emit(Change::Filter {
             group: group.into(),
             topic: topic.into(),
             filter: GroupFilter::Accepted(filter.clone()),
         });
-        let Some(&group) = self.state.group_ids.get(group) else { return Ok(()) };
+        let Some(&group) = self.state.group_ids.get(group) else { return };
         for id in self.state.queues_of(topic).map(|queue| LaneId { group, queue }) {
-            if self.is_begun(id) && self.state.lane(id).history.filter() != filter {
-                self.keep_excluded(id, filter)?;
+            if self.is_begun(id) {
+                self.state.live_lane(id).follows_filter = false;
                 self.distrust_readers(id);
-                self.mark_filter(id, self.state.lane(id).cursor);
-                self.mark_open_keys(id, Offset::MAX, &Fate::Offered(filter.clone()));
             }
         }
+        self.distrust_retry_readers(group);
+    }
+
+    /// Comes before a lane is served. A new filter costs nothing until then, since its member may yet be refused.
+    pub(super) fn follow_filter(&mut self, id: LaneId) -> Result<()> {
+        let lane = self.state.lane(id);
+        if lane.live.follows_filter {
+            return Ok(());
+        }
+        let filter = self.state.filter_of(id).clone();
+        if *lane.history.filter() != filter {
+            self.keep_excluded(id, &filter)?;
+            self.mark_filter(id, self.state.lane(id).cursor);
+            self.mark_open_keys(id, Offset::MAX, &Fate::Offered(filter));
+        }
+        self.state.live_lane(id).follows_filter = true;
         Ok(())
     }
 

@@ -257,7 +257,8 @@ impl Group {
 
     fn index_member(&mut self, id: MemberId, member: &Member) {
         self.member_ids.insert(member.name.clone(), id);
-        if member.stock().is_some() {
+        // One that has gone must not take its address back from a later member there.
+        if member.stock().is_some_and(|stock| stock.present || !self.stock_ids.contains_key(&member.address)) {
             self.stock_ids.insert(member.address, id);
         }
     }

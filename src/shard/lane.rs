@@ -156,6 +156,8 @@ pub(super) struct LiveLane {
     pub next_of: FxHashMap<KeyId, Offset>,
     /// In a retry queue: the topic that each open copy came from, once it has been read.
     pub origins: FxHashMap<KeyId, Option<Box<str>>>,
+    /// Whether the lane's history and open keys are known to agree with the group's filter.
+    pub follows_filter: bool,
     pub readers: FxHashMap<MemberId, Reader>,
 }
 

@@ -11,7 +11,7 @@ use super::{
     lane::LaneId,
     stock::Lapse,
 };
-use crate::model::{FIRST_FEATURE_LEVEL, FeatureLevel};
+use crate::model::{FIRST_FEATURE_LEVEL, FeatureLevel, names};
 
 impl State {
     pub fn level(&self) -> FeatureLevel {
@@ -31,6 +31,16 @@ impl State {
                     filter: GroupFilter::Accepted(filter.clone()),
                 }));
             }
+            if self.topic_ids.contains_key(&names::retry_topic(name)) {
+                let waiting = self
+                    .queues_of(names::DELAY_TOPIC)
+                    .filter(|queue| self.queue(*queue).start < self.queue(*queue).end);
+                facts.extend(waiting.map(|queue| Change::RetryDelayed {
+                    group: id,
+                    level: queue.number,
+                    offset: self.queue(queue).end - 1,
+                }));
+            }
             for (&member_id, member) in &group.members {
                 let Some(stock) = member.stock().filter(|stock| !stock.broadcasting) else { continue };
                 if stock.orderly {
@@ -48,7 +58,14 @@ impl State {
         for lane in self.groups.keys().flat_map(|group| self.lanes_of(*group)).collect::<Vec<_>>() {
             let filter = self.filter_of(lane).clone();
             if !filter.is_everything() {
-                self.apply(Change::Marked(lane, Mark { offsets: 0..u64::MAX, key: None, fate: Fate::Offered(filter) }));
+                self.apply(Change::Marked(
+                    lane,
+                    Mark {
+                        offsets: self.lane(lane).lowest_unsettled()..u64::MAX,
+                        key: None,
+                        fate: Fate::Offered(filter),
+                    },
+                ));
             }
         }
     }

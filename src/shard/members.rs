@@ -118,7 +118,7 @@ impl Turn<'_> {
         };
         for (topic, filter) in &filters {
             self.admit_topic(id, topic)?;
-            self.accept_filter(&name, topic, filter)?;
+            self.accept_filter(&name, topic, filter);
         }
         self.withdraw_refusal(group, member);
         Ok((id, filters))

@@ -58,7 +58,7 @@ pub use state::State;
 pub use stock::{Library, Pull, Pulled, StockCaller, StockConsumer, StockQueue};
 
 use crate::{
-    model::{FIRST_FEATURE_LEVEL, IndexEntry, Message, Millis, Offset, QueueId, Refusal, Stamp, Stored},
+    model::{FIRST_FEATURE_LEVEL, IndexEntry, Message, Millis, Offset, QueueId, Refusal, Stamp, Stored, Token},
     wire::report::Version,
 };
 
@@ -145,6 +145,8 @@ struct Live {
     routes_seen: traffic::KeyRoutes,
     senders: senders::Senders,
     ticked_at: Millis,
+    /// Members and grants up to this number are from earlier leaders.
+    inherited_token: Token,
     refusals: refusals::Refusals,
     /// By group and topic: until when a filter that the shards have agreed on counts as in use.
     agreed: FxHashMap<(String, String), Millis>,
@@ -172,6 +174,7 @@ impl Leader {
         }
         // So tokens go on rising where the log does not vouch for it, as after a restore from a backup.
         state.last_token = state.last_token.max(now.wall * 1000);
+        let inherited_token = state.last_token;
         let first = term << 40 | now.steady << 12 & ((1 << 40) - 1);
         let version = Version { shape: first, flow: first };
         let routes_seen = traffic::KeyRoutes::default();
@@ -186,6 +189,7 @@ impl Leader {
                 routes_seen,
                 senders,
                 ticked_at: now.steady,
+                inherited_token,
                 refusals: refusals::Refusals::default(),
                 agreed: FxHashMap::default(),
                 connections: FxHashMap::default(),

@@ -14,7 +14,9 @@ const BROADCASTING_GRACE: Millis = 60_000;
 pub(super) enum Obstacle {
     Members,
     Parked,
+    /// No new message is begun meanwhile.
     Unsettled,
+    /// A retry can be hours away, so messages go on meanwhile. Those that fail wait in place.
     Retries,
 }
 
@@ -28,11 +30,6 @@ impl Obstacle {
             Self::Unsettled => "ordering changes once the messages that were begun are settled",
             Self::Retries => "ordering changes once the messages that wait for a retry are settled",
         }
-    }
-
-    /// Whether no new message is begun meanwhile.
-    pub fn drains(self) -> bool {
-        matches!(self, Self::Unsettled | Self::Retries)
     }
 }
 
@@ -62,12 +59,13 @@ impl Turn<'_> {
         if lanes.clone().any(|lane| lane.by_hold.parked + lane.by_hold.exhausted > 0) {
             return Some(Obstacle::Parked);
         }
-        if lanes.any(|lane| {
-            !lane.open.is_empty() || lane.holder().is_some_and(|holder| group.members[&holder].stock().is_none())
-        }) {
-            return Some(Obstacle::Unsettled);
+        if group.ordering == Ordering::None && self.has_retries(id) {
+            return Some(Obstacle::Retries);
         }
-        (group.ordering == Ordering::None && self.has_retries(id)).then_some(Obstacle::Retries)
+        let is_busy = lanes.any(|lane| {
+            !lane.open.is_empty() || lane.holder().is_some_and(|holder| group.members[&holder].stock().is_none())
+        });
+        is_busy.then_some(Obstacle::Unsettled)
     }
 
     pub(super) fn switch_mode(&mut self, id: GroupId) {

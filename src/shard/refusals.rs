@@ -34,7 +34,7 @@ impl Turn<'_> {
     /// Shows a refusal in the group's status and in the log, if it lasts until someone changes a setting.
     pub(super) fn turn_away(&mut self, group: &str, member: &str, refusal: Refusal) -> Refusal {
         let groups = &mut self.live.refusals.0;
-        let lasts = matches!(refusal.kind, RefusalKind::Conflict | RefusalKind::Unsupported | RefusalKind::Forbidden);
+        let lasts = !matches!(refusal.kind, RefusalKind::Busy | RefusalKind::Stale);
         if !lasts || (groups.len() >= limits::GROUPS && !groups.contains_key(group)) {
             return refusal;
         }

@@ -14,7 +14,7 @@ use crate::model::{Millis, Offset, QueueId, TagFilter, limits, names, properties
 pub(super) enum Addressee {
     This,
     Another,
-    /// The group no longer reads its topic.
+    /// The group no longer reads its topic, or its tag.
     Nobody,
 }
 
@@ -69,10 +69,15 @@ impl Turn<'_> {
     }
 
     pub(super) fn addressee(&self, id: LaneId, offset: Offset, reads: impl Fn(&str) -> bool) -> Addressee {
+        let config = &self.state.groups[&id.group].config;
+        let is_wanted = |topic: &str| {
+            let filter = self.state.filter(&config.name, topic);
+            let takes_tag =
+                || self.entry(id.queue, offset).ok().flatten().is_none_or(|entry| filter.wants_hash(entry.traits.tag));
+            config.topics.iter().any(|listed| listed == topic) && (filter.is_everything() || takes_tag())
+        };
         match self.origin(id, offset) {
-            Some(topic) if !self.state.groups[&id.group].config.topics.iter().any(|listed| *listed == *topic) => {
-                Addressee::Nobody
-            }
+            Some(topic) if !is_wanted(&topic) => Addressee::Nobody,
             Some(topic) if !reads(&topic) => Addressee::Another,
             _ => Addressee::This,
         }
@@ -83,7 +88,7 @@ impl Turn<'_> {
         let key = offset + 1;
         if addressee == Addressee::Nobody && self.check_room_for_copies().is_ok() {
             let attempts = self.state.lane(id).open[&key].failure.as_ref().map_or(0, |failure| failure.attempts);
-            let error = "the group stopped reading the message's topic while it waited for its retry".into();
+            let error = "the group stopped reading the message's topic or tag while it waited for its retry".into();
             self.dead_letter(id, &Failure { offset, attempts, crashes: 0, error, since: self.now.wall })?;
             self.settle_one(id, key, offset);
             self.log.boundary();

@@ -188,7 +188,7 @@ impl Turn<'_> {
         error.truncate(error.floor_char_boundary(limits::ERROR_BYTES));
         let failure =
             Failure { offset, attempts, crashes, error, since: before.map_or(self.now.wall, |before| before.since) };
-        let unordered = self.ordering_of(id) == Ordering::None;
+        let unordered = [self.ordering_of(id), self.state.groups[&id.group].config.ordering] == [Ordering::None; 2];
         let can_copy = self.check_room_for_copies().is_ok();
         let (cause, max_backoff) = (Cause::Exhausted { parked: lane.by_hold.parked }, retry.max_backoff);
         let hold = match (

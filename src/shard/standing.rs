@@ -1,21 +1,36 @@
 //! What has become of a message in each group, for `orderly query`.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashSet;
 
 use super::{
-    Result, Turn,
+    Result, Turn, delay,
     group::GroupId,
     history::Fate,
     lane::{Hold, LaneId},
-    progress::unit_of,
+    progress::{Allowance, unit_of},
 };
 use crate::{
-    model::{IndexEntry, KeyId, Message, MessageModel, Offset, QueueId, Stored, limits, names},
+    model::{IndexEntry, KeyId, Message, MessageModel, Offset, QueueId, Stored, limits, lone_key, names},
     wire::admin::{Found, Passed, Standing},
 };
 
-/// The most dead letters, and the most retries, that one query reads for a group.
-const COPIES_READ: usize = 10_000;
+/// How much of its dead letters, and of its retries, one query reads for a group.
+const COPIES_READ: Allowance = Allowance { messages: 10_000, bytes: 32 * limits::MIB as u64 };
+
+/// What some copies say of the messages of one queue.
+#[derive(Default)]
+struct Copied {
+    offsets: FxHashSet<Offset>,
+    /// The keys of the copies that were too many to read.
+    unread: FxHashSet<KeyId>,
+}
+
+/// The copy of a message that is ordered against no other has no key.
+fn key_of_copy((offset, entry): &(Offset, IndexEntry)) -> KeyId {
+    if entry.traits.key == lone_key(*offset) { 0 } else { entry.traits.key }
+}
 
 impl Turn<'_> {
     /// Says how far each group of its topic has got with each message.
@@ -28,13 +43,7 @@ impl Turn<'_> {
         let found = |stored| Found { stored, groups: Vec::new(), passed: Vec::new() };
         let mut found: Vec<_> = messages.into_iter().map(found).collect();
         let Some(topic) = self.state.topic_name(queue.topic).filter(|_| !entries.is_empty()) else { return Ok(found) };
-        let one_key =
-            Some(entries[0].1.traits.key).filter(|key| entries.iter().all(|(_, entry)| entry.traits.key == *key));
-        // The copy of a message that is ordered against no other has no key.
-        let one_key = one_key.filter(|key| *key != crate::model::lone_key(entries[0].0));
-        let original = |copy: &Message| {
-            self.state.place_of_original(copy).filter(|(found, _)| *found == queue).map(|(_, offset)| offset)
-        };
+        let keys: FxHashSet<_> = entries.iter().map(key_of_copy).collect();
         for (name, &id) in &self.state.group_ids {
             let group = &self.state.groups[&id];
             if group.parent.is_some()
@@ -43,17 +52,17 @@ impl Turn<'_> {
             {
                 continue;
             }
-            let (letters, _) = self.pending(id, one_key, 0..self.letters_end(id), COPIES_READ, limits::REPLY_BYTES)?;
-            let dead: FxHashSet<Offset> = letters.iter().filter_map(|copy| original(&copy.message)).collect();
-            let retrying: FxHashSet<Offset> = self.waiting_copies(id, one_key)?.iter().filter_map(original).collect();
+            let (dead, retrying) = (self.dead_lettered(id, queue, &keys)?, self.retried(id, queue, &keys)?);
             let lane = LaneId { group: id, queue };
-            for ((offset, entry), found) in entries.iter().zip(&mut found) {
+            for (message @ (offset, entry), found) in entries.iter().zip(&mut found) {
                 let standing = match self.standing(lane, *offset, entry)? {
-                    Standing::Done if retrying.contains(offset) => Standing::Retrying,
-                    Standing::Done if dead.contains(offset) => Standing::DeadLettered,
+                    Standing::Done if retrying.offsets.contains(offset) => Standing::Retrying,
+                    Standing::Done if dead.offsets.contains(offset) => Standing::DeadLettered,
                     standing => standing,
                 };
-                let passed = self.passed(lane, *offset, entry).filter(|_| standing == Standing::Done);
+                let is_unsure = [&dead, &retrying].iter().any(|copied| copied.unread.contains(&key_of_copy(message)));
+                let passed = self.passed(lane, *offset, entry).or(is_unsure.then_some(Passed::Unrecorded));
+                let passed = passed.filter(|_| standing == Standing::Done);
                 found.passed.extend(passed.map(|passed| (name.clone(), passed)));
                 found.groups.push((name.clone(), standing));
             }
@@ -61,34 +70,58 @@ impl Turn<'_> {
         Ok(found)
     }
 
-    /// The copies, of one key or of all, that wait in the group's retry queue or are on their way there.
-    fn waiting_copies(&self, id: GroupId, key: Option<KeyId>) -> Result<Vec<Message>> {
-        let Some(retries) = self.retry_lane(id) else { return Ok(Vec::new()) };
-        let (group, mut places, mut bytes) = (&self.state.groups[&id], Vec::new(), 0);
-        let lane = group.lanes.get(&retries.queue);
-        let first = lane.map_or(self.state.queue(retries.queue).start, |lane| lane.lowest_unsettled());
-        let delayed = self.state.queues_of(names::DELAY_TOPIC).filter_map(|queue| {
-            Some((queue, self.state.queue(queue).start..group.delayed_retries.get(&queue.number)? + 1))
-        });
-        for (queue, offsets) in std::iter::once((retries.queue, first..Offset::MAX)).chain(delayed) {
-            self.scan(queue, offsets, 256, |offset, entry| {
-                let waits = queue != retries.queue || lane.is_none_or(|lane| lane.is_unsettled(offset + 1, offset));
-                if waits && key.is_none_or(|key| key == entry.traits.key) {
-                    places.push((queue, offset));
-                    bytes += entry.size as usize;
+    fn dead_lettered(&self, id: GroupId, of: QueueId, keys: &FxHashSet<KeyId>) -> Result<Copied> {
+        let (letters, mut copied) = (&self.state.groups[&id].letters, Copied::default());
+        if let Some(queue) = self.state.letter_queue(id).filter(|_| letters.pending > 0) {
+            let pending = |offset, key| keys.contains(&key) && letters.is_pending(key, offset);
+            self.read_copies((queue, letters.resolved_below..Offset::MAX), pending, |_| true, of, &mut copied)?;
+        }
+        Ok(copied)
+    }
+
+    /// Goes by the copies that wait in the group's retry queue, or are on their way there.
+    fn retried(&self, id: GroupId, of: QueueId, keys: &FxHashSet<KeyId>) -> Result<Copied> {
+        let (group, mut copied) = (&self.state.groups[&id], Copied::default());
+        let Some(LaneId { queue: retries, .. }) = self.retry_lane(id) else { return Ok(copied) };
+        let lane = group.lanes.get(&retries);
+        let first = lane.map_or(self.state.queue(retries).start, |lane| lane.lowest_unsettled());
+        let waits = |offset, key| keys.contains(&key) && lane.is_none_or(|lane| lane.is_unsettled(offset + 1, offset));
+        self.read_copies((retries, first..Offset::MAX), waits, |_| true, of, &mut copied)?;
+        for queue in self.state.queues_of(names::DELAY_TOPIC) {
+            let offsets =
+                self.state.queue(queue).start..group.delayed_retries.get(&queue.number).map_or(0, |last| last + 1);
+            let is_ours = |copy: &Message| delay::target_of(copy) == Some(retries);
+            self.read_copies((queue, offsets), |_, key| keys.contains(&key), is_ours, of, &mut copied)?;
+        }
+        Ok(copied)
+    }
+
+    fn read_copies(
+        &self,
+        (queue, offsets): (QueueId, Range<Offset>),
+        may_count: impl Fn(Offset, KeyId) -> bool,
+        counts: impl Fn(&Message) -> bool,
+        of: QueueId,
+        copied: &mut Copied,
+    ) -> Result<()> {
+        let (mut next, mut allowance, mut wanted) = (offsets.start, COPIES_READ, Vec::new());
+        while next < offsets.end.min(self.log.end(queue)) {
+            next = self.scan(queue, next..offsets.end, 256, |offset, entry| {
+                if may_count(offset, entry.traits.key) && allowance.is_spent() {
+                    copied.unread.insert(entry.traits.key);
+                } else if may_count(offset, entry.traits.key) {
+                    allowance.spend(entry);
+                    wanted.push(offset);
                 }
-                places.len() < COPIES_READ && bytes < limits::REPLY_BYTES
+                true
             })?;
         }
-        let mut copies = Vec::new();
-        for (queue, offset) in places {
+        for offset in wanted {
             let copy = self.log.read(queue, offset)?.1.message;
-            copies.extend(
-                Some(copy)
-                    .filter(|copy| queue == retries.queue || super::delay::target_of(copy) == Some(retries.queue)),
-            );
+            let original = self.state.place_of_original(&copy).filter(|(queue, _)| *queue == of && counts(&copy));
+            copied.offsets.extend(original.map(|(_, offset)| offset));
         }
-        Ok(copies)
+        Ok(())
     }
 
     fn standing(&self, id: LaneId, offset: Offset, entry: &IndexEntry) -> Result<Standing> {

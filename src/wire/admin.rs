@@ -219,7 +219,7 @@ pub enum Passed {
     Seek,
     /// Its dead letter was discarded.
     Discarded,
-    /// So many were passed since that the reason is forgotten. It may have been handled.
+    /// So many were passed or dead-lettered that the broker cannot tell. It may have been handled.
     Unrecorded,
 }
 

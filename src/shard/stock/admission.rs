@@ -88,22 +88,6 @@ impl Turn<'_> {
         }
     }
 
-    /// A pull consumer may name its topics and filters in its pulls alone.
-    fn complete_from_pulls(&mut self, consumer: &mut StockConsumer) {
-        let pulling = &mut self.live.connections.entry(consumer.caller.address).or_default().pulling;
-        if pulling.len() < limits::GROUPS {
-            pulling.insert(consumer.group.clone());
-        }
-        let before = self.claim_at(&consumer.group, consumer.caller.address);
-        for (topic, filter) in consumer.subscriptions.iter_mut().filter(|(_, filter)| filter.is_everything()) {
-            let claimed = before.as_ref().and_then(|before| before.subscriptions.get(topic));
-            *filter = claimed.unwrap_or(self.state.filter(&consumer.group, topic)).clone();
-        }
-        if let Some(before) = before.filter(|before| before.client_id.is_empty() && consumer.subscriptions.is_empty()) {
-            (consumer.client_id, consumer.subscriptions) = (before.client_id, before.subscriptions);
-        }
-    }
-
     pub(super) fn apply_for(&mut self, consumer: StockConsumer, heard_at: Millis) -> Result<()> {
         let (group, address) = (consumer.group.clone(), consumer.caller.address);
         self.forget_applicant(&group, address);
@@ -195,12 +179,18 @@ impl Turn<'_> {
         for (topic, filter) in &subscriptions {
             match self.admit_topic(group, topic) {
                 Ok(_) if broadcasting => {}
-                Ok(_) => self.accept_filter(&name, topic, filter)?,
-                Err(refusal) => complaint = complaint.or(Some(refusal).filter(|refusal| refusal.kind == Conflict)),
+                Ok(_) => self.accept_filter(&name, topic, filter),
+                Err(refusal) => complaint = complaint.or(Some(refusal)),
             }
         }
         let member_name = member.name.clone();
+        // On a new connection it may be another program under the same client id. An orderly one shows it by its next lock.
+        let found = &self.state.groups[&group];
+        let known = found.member_ids.get(&member_name).copied();
+        let is_same =
+            known.is_some_and(|known| found.members[&known].address == caller.address || found.holds_a_lease(known));
         let id = self.put_stock(group, Member { subscriptions, ..member }, |stock| {
+            stock.orderly &= is_same;
             (stock.broadcasting, stock.start, stock.library) = (broadcasting, start, caller.library)
         });
         let shut_out = self.is_shut_out(group, id).then(|| would_break_order(&name, &member_name));
@@ -300,7 +290,7 @@ impl Turn<'_> {
         }
         self.existing_queue(queue)?;
         if let Some((name, filter)) = claim.map(|(_, filter)| (name.clone(), filter.clone())) {
-            self.accept_filter(&name, &queue.topic, &filter)?;
+            self.accept_filter(&name, &queue.topic, &filter);
         }
         let topic = self.admit_topic(group, &queue.topic)?;
         Ok(LaneId { group, queue: self.state.queue_in(topic, queue.queue)? })

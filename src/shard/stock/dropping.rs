@@ -6,7 +6,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Reader;
+use super::{Reader, members::Link};
 use crate::{
     model::{Millis, QueueId},
     shard::{
@@ -178,7 +178,7 @@ impl Turn<'_> {
                     Cycle::Due { at, .. } => at <= self.now.steady,
                     Cycle::Running { .. } => true,
                 };
-                if due && live.stock.connected {
+                if due && live.stock.link == Link::Open {
                     self.effects.rebalance.push((group.members[member].address, group.config.name.clone()));
                 }
             }

@@ -76,7 +76,14 @@ impl Turn<'_> {
             return Ok(());
         }
         let disposition = self.disposition(id, (key, offset), Cause::Exhausted { parked: lane.by_hold.parked });
-        if disposition == Disposition::Block {
+        if ordering == Ordering::None
+            && self.state.groups[&id.group].config.ordering != Ordering::None
+            && !self.is_retry_queue(id.queue)
+        {
+            return Err(
+                Conflict.because(format!("group {name} can park no key until its new ordering has taken effect"))
+            );
+        } else if disposition == Disposition::Block {
             return Err(blocked(&name));
         }
         self.check_room_for_copies()?;
@@ -229,10 +236,12 @@ impl Turn<'_> {
     fn give_up_broadcast(&mut self, id: GroupId, copy: Message) -> Result<()> {
         let config = &self.state.groups[&id].config;
         if config.retry.on_exhausted == OnExhausted::ParkKey && config.ordering != Ordering::None {
-            return Err(Conflict.because(format!(
-                "no key can be parked for a broadcasting consumer; fix the handler, or give group {} onExhausted: DeadLetter",
-                config.name
-            )));
+            let name = config.name.clone();
+            let why = format!(
+                "a broadcasting consumer is stuck on a message, and no key can be parked for it; fix the handler, or give \
+                 group {name} onExhausted: DeadLetter"
+            );
+            return Err(self.turn_away(&name, "", Conflict.because(why)));
         }
         self.give_up_unordered(id, copy, None)
     }

@@ -145,12 +145,15 @@ impl Turn<'_> {
         self.note_lapse(id);
         self.emit(Change::Released(id, false));
         self.emit(Change::Counted { group: id.group, failed_attempts: 0, expired_leases: 1 });
+        if !self.state.groups[&id.group].holds_a_lease(member) {
+            // Another program may have taken its client id over.
+            self.edit_stock(id.group, member, |stock| stock.orderly = false);
+        }
         let found = self.state.group_mut(id.group);
         let lease = found.members[&member].lease;
         // A holder that has been silent for as long is frozen or dead, and the others must not wait for it.
         let live = found.live_member(member);
-        if live.expires_at + lease.min(SILENCE_LIMIT) / 3 * 2 <= self.now.steady + SILENCE_LIMIT && live.expires_at != 0
-        {
+        if live.expires_at + lease.min(SILENCE_LIMIT) / 3 * 2 <= self.now.steady + SILENCE_LIMIT {
             live.expires_at = live.expires_at.min(self.now.steady);
             self.stock_absent(id.group, member);
         }

@@ -13,12 +13,24 @@ use crate::{
     },
 };
 
-/// Stock clients send a heartbeat every 30 s.
-pub const SILENCE_LIMIT: Millis = 45_000;
+/// How often stock clients send one.
+const HEARTBEAT: Millis = 30_000;
+pub const SILENCE_LIMIT: Millis = HEARTBEAT * 3 / 2;
 /// A member whose connection closed stays listed this long, in case it is only reconnecting.
 const RECONNECT_GRACE: Millis = 3_000;
 /// A silent member stays on record this long, so that it can go on without waiting for its next heartbeat.
 const ABSENCE_LIMIT: Millis = 2 * SILENCE_LIMIT;
+
+/// A member's connection, as far as this leader knows.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Link {
+    /// It has not spoken to this leader, has closed its connection, or has fallen silent.
+    #[default]
+    Lost,
+    Open,
+    /// It has unregistered. Its last commits may still be on their way.
+    Left,
+}
 
 impl Turn<'_> {
     pub(super) fn stock_of(&self, group: GroupId, member: MemberId) -> &Stock {
@@ -34,8 +46,20 @@ impl Turn<'_> {
         Some((group, *self.state.groups[&group].stock_ids.get(&address)?))
     }
 
+    pub(super) fn link(&self, group: GroupId, member: MemberId) -> Link {
+        self.state.groups[&group].live.members.get(&member).map_or(Link::Lost, |live| live.stock.link)
+    }
+
     fn is_connected(&self, group: GroupId, member: MemberId) -> bool {
-        self.state.groups[&group].live.members.get(&member).is_some_and(|live| live.stock.connected)
+        self.link(group, member) == Link::Open
+    }
+
+    /// Whether a member is active, or has been away for less than the time to its next heartbeat.
+    pub(in crate::shard) fn may_be_consuming(&self, group: GroupId, member: MemberId) -> bool {
+        let found = &self.state.groups[&group];
+        let is_due_back =
+            found.live.members.get(&member).is_some_and(|live| self.now.steady < live.expires_at + HEARTBEAT);
+        found.is_active(member) || (is_due_back && self.link(group, member) != Link::Left)
     }
 
     /// The member that a named client is, if it is on record. Two live connections with one client id are two members.
@@ -46,8 +70,12 @@ impl Turn<'_> {
         if let Some(&known) = group.stock_ids.get(&address).filter(|known| has_id(&group.members[known])) {
             return Some((id, known));
         }
-        let mut namesakes: Vec<_> =
-            group.members.iter().filter(|(_, member)| !client_id.is_empty() && has_id(member)).collect();
+        let mut namesakes: Vec<_> = group.members.iter().filter(|(_, member)| has_id(member)).collect();
+        if client_id.is_empty() {
+            namesakes
+                .retain(|(other, member)| member.address.ip() == address.ip() && self.link(id, **other) == Link::Lost);
+            namesakes.truncate(1);
+        }
         if namesakes.iter().any(|(_, member)| member.is_present()) {
             namesakes.retain(|(_, member)| member.is_present());
         }
@@ -98,15 +126,20 @@ impl Turn<'_> {
         let readers = lane.in_step.iter().rev().copied().filter(|_| is_plain);
         let member = lane.holder().into_iter().chain(readers).find(is_away)?;
         let client_id = &self.stock_of(id, member).client_id;
-        let lapses = self.state.lapses.range((group.to_owned(), String::new())..);
-        let mut lapses = lapses.take_while(|((lapsed_in, _), _)| lapsed_in == group);
-        if lapses.any(|((_, other), lapse)| other != client_id && lapse.host == address.ip()) {
+        if self.lapsed_on_host(group, address).any(|other| other != client_id) {
             return None;
         }
         let until = self.now.steady + SILENCE_LIMIT / 2;
         let live = self.state.group_mut(id).live_member(member);
         live.expires_at = live.expires_at.max(until);
         Some((id, member))
+    }
+
+    /// The clients on a connection's host that have lost a lock in `group`.
+    pub(super) fn lapsed_on_host(&self, group: &str, address: SocketAddr) -> impl Iterator<Item = &String> {
+        let lapses = self.state.lapses.range((group.to_owned(), String::new())..);
+        let lapses = lapses.take_while(move |((lapsed_in, _), _)| lapsed_in == group);
+        lapses.filter(move |(_, lapse)| lapse.host == address.ip()).map(|((_, client_id), _)| client_id)
     }
 
     /// Records a member as present, changed by `change`, and tells the others if that alters their shares.
@@ -135,9 +168,17 @@ impl Turn<'_> {
         id
     }
 
+    pub(super) fn edit_stock(&mut self, group: GroupId, id: MemberId, change: impl FnOnce(&mut Stock)) {
+        let mut member = self.state.groups[&group].members[&id].clone();
+        if let Role::Stock(stock) = &mut member.role {
+            change(stock);
+        }
+        self.put_member(group, member);
+    }
+
     fn heard(&mut self, group: GroupId, id: MemberId) {
         let live = self.state.group_mut(group).live_member(id);
-        (live.expires_at, live.stock.connected) = (self.now.steady + SILENCE_LIMIT, true);
+        (live.expires_at, live.stock.link) = (self.now.steady + SILENCE_LIMIT, Link::Open);
     }
 
     /// A stock member's client, and where that asks to start.
@@ -150,8 +191,9 @@ impl Turn<'_> {
         self.forget_applicant(group, address);
         if let Some((group, id)) = self.stock_member(group, address) {
             self.forget_lapse(group, id);
-            self.state.group_mut(group).live_member(id).expires_at = 0;
-            self.stock_absent(group, id);
+            self.withdraw_member(group, id, |_| ());
+            let live = self.state.group_mut(group).live_member(id);
+            (live.expires_at, live.stock.link) = (self.now.steady, Link::Left);
         }
     }
 
@@ -161,8 +203,10 @@ impl Turn<'_> {
         for group in groups {
             if let Some((group, id)) = self.stock_member(group, address) {
                 let live = self.state.group_mut(group).live_member(id);
-                (live.stock.connected, live.expires_at) =
-                    (false, live.expires_at.min(self.now.steady + RECONNECT_GRACE));
+                live.expires_at = live.expires_at.min(self.now.steady + RECONNECT_GRACE);
+                if live.stock.link == Link::Open {
+                    live.stock.link = Link::Lost;
+                }
             }
         }
     }
@@ -171,7 +215,8 @@ impl Turn<'_> {
     pub(in crate::shard) fn stock_absent(&mut self, group: GroupId, id: MemberId) {
         let found = &self.state.groups[&group];
         let expires_at = found.live.members.get(&id).map_or(0, |live| live.expires_at);
-        let stays = (expires_at != 0 && self.now.steady < expires_at + ABSENCE_LIMIT) || found.holds_a_lease(id);
+        let limit = if self.link(group, id) == Link::Left { RECONNECT_GRACE } else { ABSENCE_LIMIT };
+        let stays = self.now.steady < expires_at + limit || found.holds_a_lease(id);
         if found.members[&id].is_present() {
             self.withdraw_member(group, id, |_| ());
         }
@@ -191,7 +236,7 @@ impl Turn<'_> {
         if member != before {
             self.reshare(group, &before);
             self.emit(Change::Member { group, id, member });
-            self.live_stock(group, id).connected = false;
+            self.live_stock(group, id).link = Link::Lost;
             self.rebalance(group);
         }
     }

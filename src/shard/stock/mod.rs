@@ -12,15 +12,13 @@ mod locks;
 mod members;
 mod offsets;
 mod pull;
+mod pull_consumers;
 mod reader;
 mod seeks;
 mod send;
 mod shares;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
-};
+use std::{collections::BTreeMap, net::SocketAddr};
 
 pub use admission::StockConsumer;
 pub use library::Library;
@@ -48,8 +46,7 @@ pub(super) struct Stock {
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct LiveStock {
-    /// It has spoken on its connection since this leader took over, and has not closed it.
-    connected: bool,
+    link: members::Link,
     /// It was refused for being concurrent, so until this time the others must not leave it a share.
     /// Without a share it asks for nothing, so only time can let it try again.
     shut_out_until: Millis,
@@ -63,8 +60,7 @@ pub(super) struct LiveStock {
 pub(super) struct Connection {
     /// By group: the consumers that were refused, and are let in as soon as they can be.
     applicants: BTreeMap<String, admission::Applicant>,
-    /// The groups in which its heartbeats have named a pull consumer.
-    pulling: BTreeSet<String>,
+    pulls: pull_consumers::Pulls,
     /// The last answer about an offset, for each queue that it has not pulled from since.
     looked_up: FxHashMap<QueueId, Offset>,
 }

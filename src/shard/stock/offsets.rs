@@ -87,25 +87,32 @@ impl Turn<'_> {
         let Some(queue) = self.existing_queue(queue)? else { return Ok(Some(0)) };
         let lane = self.state.group_id(name).ok().map(|group| LaneId { group, queue });
         let start = || self.stock_start(name, queue, asker.map(|(_, member)| member));
-        let Some(id) = lane.filter(|id| self.is_begun(*id)) else {
-            let offset =
-                |start| lane.map_or_else(|| self.offset_at(queue, start), |id| self.cursor_or_start(id, Some(start)));
-            return start().map(offset).transpose();
+        let answer = match lane {
+            Some(id) if self.is_begun(id) => {
+                let left_open = self.state.lane(id).phase == Phase::Provisional && start().is_none();
+                (!left_open).then(|| self.stock_resume_at(id))
+            }
+            Some(id) => start().map(|start| self.cursor_or_start(id, Some(start))).transpose()?,
+            None => start().map(|start| self.offset_at(queue, start)).transpose()?,
         };
-        let left_open = self.state.lane(id).phase == Phase::Provisional && start().is_none();
-        if let Some((_, member)) = asker {
-            self.start_over(id, member);
+        let Some((id, (_, member))) = lane.zip(asker) else {
+            self.pulls_of(address).asked.insert(queue, answer);
+            return Ok(answer);
+        };
+        if self.seeks(id, member) {
+            self.note_answer(id, member, answer);
+        } else {
+            self.begin_tenure(id, member);
         }
-        Ok((!left_open).then(|| self.stock_resume_at(id)))
+        if !self.is_begun(id) {
+            return Ok(answer);
+        }
+        self.start_over(id, member);
+        Ok(answer.map(|_| self.stock_resume_at(id)))
     }
 
     fn start_over(&mut self, id: LaneId, member: MemberId) {
         let reader = self.reader(id, member);
-        if !self.seeks(id, member) {
-            self.begin_tenure(id, member);
-        } else if reader == Reader::Stale {
-            self.doubt_seeks(id, member);
-        }
         self.live_stock(id.group, member).drops.excuse(id.queue);
         if !matches!(reader, Reader::Reading(_)) {
             self.set_reader(id, member, Reader::Starting);

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, ops::Range};
 
-use super::{Reader, StockCaller, StockQueue, reader::Window};
+use super::{Reader, StockCaller, StockQueue, admission::would_break_order, members::Link, reader::Window};
 use crate::{
     model::{
         IndexEntry, MessageModel, Offset, QueueId, Refusal,
@@ -72,7 +72,10 @@ impl Turn<'_> {
     pub fn stock_pull(&mut self, pull: &Pull, caller: StockCaller) -> Result<Pulled> {
         let known = self.puller(pull, caller)?;
         self.check_admitted(&pull.group, caller.address)?;
-        let Some((group, member)) = known else { return self.peek(pull) };
+        let Some((group, member)) = known else { return self.peek(pull, caller) };
+        if self.link(group, member) == Link::Left {
+            return Err(Stale.because("this consumer has unregistered"));
+        }
         let id = self.member_lane(group, member, &pull.from)?;
         let (found, stock) = (&self.state.groups[&group], self.stock_of(group, member));
         let lease = found.lanes.get(&id.queue).and_then(|lane| lane.lease);
@@ -97,7 +100,12 @@ impl Turn<'_> {
         let waits =
             token.is_none() && !self.is_retry_queue(id.queue) && !self.is_served(group, member, &pull.from.topic);
         match (self.seeks(id, member), waits) {
-            (true, true) => Ok(pulled),
+            (true, true) => {
+                // Others go on meanwhile, so it must be moved before it is served.
+                self.begin_for(id, member)?;
+                self.set_reader(id, member, Reader::Stale);
+                Ok(pulled)
+            }
             (true, false) => match self.seek(id, member, pull.offset, caller.address)? {
                 Ok(window) => self.give(id, member, window, pull, pulled),
                 Err(next) => Ok(pulled.moved_to(next)),
@@ -111,12 +119,18 @@ impl Turn<'_> {
         Pulled { queue, group: None, messages, next: pull.offset, moved: false, bounds, token: None, tenure: None }
     }
 
-    /// A pull that brings its own filter needs no membership, and leaves no trace. That is how tools look at messages.
-    fn peek(&mut self, pull: &Pull) -> Result<Pulled> {
+    /// A pull that brings its own filter needs no membership, and changes nothing. That is how tools look at messages.
+    fn peek(&mut self, pull: &Pull, caller: StockCaller) -> Result<Pulled> {
         self.state.route(&pull.from.topic)?;
         let group = self.state.group_id(&pull.group).ok().map(|id| &self.state.groups[&id]);
         let broadcasts = group.is_some_and(|group| group.model == MessageModel::Broadcasting);
-        if !broadcasts && group.is_some_and(|group| group.keeps_order()) {
+        let keeps_order = !broadcasts && group.is_some_and(|group| group.keeps_order());
+        let may_be_listener = !pull.lite && !caller.library.pulls;
+        if keeps_order && pull.lite {
+            let name = caller.address.to_string();
+            return Err(self.turn_away(&pull.group, &name, would_break_order(&pull.group, &name)));
+        } else if keeps_order || (may_be_listener && self.lapsed_on_host(&pull.group, caller.address).next().is_some())
+        {
             return Err(holds_no_lock(&pull.group, &pull.from));
         } else if !broadcasts && pull.filter.is_none() {
             return Err(
@@ -131,7 +145,10 @@ impl Turn<'_> {
         if group.is_some_and(|group| group.config.paused) {
             return Ok(pulled);
         }
-        self.read_freely(pull, pull.offset, pull.filter.as_ref().unwrap_or(TagFilter::everything()), pulled)
+        let pulled =
+            self.read_freely(pull, pull.offset, pull.filter.as_ref().unwrap_or(TagFilter::everything()), pulled)?;
+        self.note_fetch(pull, caller.address, &pulled);
+        Ok(pulled)
     }
 
     fn broadcast(&mut self, id: LaneId, member: MemberId, pull: &Pull, pulled: Pulled) -> Result<Pulled> {
@@ -181,6 +198,7 @@ impl Turn<'_> {
         let looked_up = self.take_look_up(address, id.queue);
         self.begin_for(id, member)?;
         self.fix_start(id, pull.offset, looked_up)?;
+        self.follow_filter(id)?;
         let progress = self.stock_resume_at(id);
         let reader = self.reader(id, member);
         let window = match reader {

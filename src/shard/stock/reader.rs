@@ -46,6 +46,11 @@ impl Window {
     pub fn at(offset: Offset) -> Self {
         Self { from: offset, next: offset, exact: true }
     }
+
+    /// Whether a pull from `offset` would leave no gap in it.
+    pub fn reaches(self, offset: Offset) -> bool {
+        (self.from..=self.next).contains(&offset)
+    }
 }
 
 impl Reader {

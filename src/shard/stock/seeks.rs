@@ -1,24 +1,33 @@
-//! Pull consumers, which choose their own offsets. Where no order is kept, a seek with a commit moves the group's progress.
+//! Where no order is kept, a pull consumer's seek with a commit moves the group's progress.
+//!
+//! Such a client also goes on repeating its last offsets after a reset, or after its topic was made anew. Those are no
+//! seek, so an offset counts as one only where the application is likely to have chosen it.
 
 use std::net::SocketAddr;
 
-use super::{Library, Pull, Reader, StockCaller, StockConsumer, StockQueue, admission::TOOLS_GROUP, reader::Window};
+use super::{Reader, reader::Window};
 use crate::{
-    model::{Language, MessageModel, Offset, Refusal, Start, TagFilter, names},
-    shard::{
-        Change, Result, Turn,
-        group::{GroupId, MemberId},
-        history::Fate,
-        lane::LaneId,
-    },
+    model::{Offset, Refusal, Start},
+    shard::{Change, Result, Turn, group::MemberId, history::Fate, lane::LaneId},
 };
 
 /// What one pull consumer has done in one queue.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Seeks {
-    committed: Option<Offset>,
-    /// Its offsets may be from before a reset, or from a deleted topic. They are no seek until it looks an offset up.
+    last: LastCommit,
+    /// Its offsets may be old ones. Until it shows that it seeks, it must follow the group's progress.
     doubted: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum LastCommit {
+    None,
+    /// Before its first, the progress that it was told, since it commits that unasked.
+    At(Offset),
+    /// It may have made one to an earlier leader, or on an earlier connection.
+    Unknown,
+    /// The first that was seen after that, and so perhaps a repeat.
+    Perhaps(Offset),
 }
 
 impl Turn<'_> {
@@ -30,99 +39,59 @@ impl Turn<'_> {
             && group.lanes.get(&id.queue).is_none_or(|lane| lane.lease.is_none())
     }
 
-    fn seeks_in(&mut self, id: LaneId, member: MemberId) -> &mut Seeks {
-        let group = &self.state.groups[&id.group];
-        let doubted = group.lost_a_topic && self.state.topics[&id.queue.topic].created_at >= group.created_at;
-        self.live_stock(id.group, member).seeks.entry(id.queue).or_insert(Seeks { committed: None, doubted })
+    /// The member was told the progress. That is how it begins, but its application may also ask at any time.
+    pub(super) fn note_answer(&mut self, id: LaneId, member: MemberId, answer: Option<Offset>) {
+        let doubted = self.is_begun(id) && self.reader(id, member) == Reader::Stale;
+        let seeks = self.live_stock(id.group, member).seeks.entry(id.queue);
+        seeks.or_insert(Seeks { last: answer.map_or(LastCommit::None, LastCommit::At), doubted }).doubted |= doubted;
     }
 
-    pub(super) fn doubt_seeks(&mut self, id: LaneId, member: MemberId) {
-        self.seeks_in(id, member).doubted = true;
-    }
-
-    /// The member that makes a pull. A lite pull consumer's pull is its subscription, and makes it a member.
-    pub(super) fn puller(&mut self, pull: &Pull, caller: StockCaller) -> Result<Option<(GroupId, MemberId)>> {
-        // Java's and Go's listeners leave the filter out, so a pull with one is not theirs on a new connection.
-        let is_stranger = pull.filter.is_some()
-            && !pull.lite
-            && matches!(caller.library.language, Language::Java | Language::Go)
-            && self.stock_member(&pull.group, caller.address).is_none();
-        let known = if is_stranger { None } else { self.caller(&pull.group, &pull.from, caller.address) };
-        let subscribes = known.map_or(pull.lite, |(group, member)| self.stock_of(group, member).library.pulls);
-        match &pull.filter {
-            Some(filter) if subscribes => self.subscribe(known, &pull.group, &pull.from, Some(filter), caller),
-            _ => Ok(known),
-        }
-    }
-
-    /// The member that makes a commit. Any pull consumer becomes one by committing.
-    pub(super) fn committer(
-        &mut self,
-        group: &str,
-        queue: &StockQueue,
-        caller: StockCaller,
-    ) -> Result<Option<(GroupId, MemberId)>> {
-        let known = self.caller(group, queue, caller.address);
-        let said_so = || self.live.connections.get(&caller.address).is_some_and(|found| found.pulling.contains(group));
-        if known.map_or_else(
-            || caller.library.pulls || said_so(),
-            |(group, member)| self.stock_of(group, member).library.pulls,
-        ) {
-            self.check_admitted(group, caller.address)?;
-            return self.subscribe(known, group, queue, None, caller);
-        }
-        Ok(known)
-    }
-
-    fn subscribe(
-        &mut self,
-        known: Option<(GroupId, MemberId)>,
-        name: &str,
-        queue: &StockQueue,
-        filter: Option<&TagFilter>,
-        caller: StockCaller,
-    ) -> Result<Option<(GroupId, MemberId)>> {
-        let is_current = |&(group, member): &(GroupId, MemberId)| {
-            let (found, stock) = (&self.state.groups[&group].members[&member], self.stock_of(group, member));
-            (stock.present || !stock.client_id.is_empty())
-                && found.subscriptions.get(&queue.topic).is_some_and(|own| filter.is_none_or(|filter| filter == own))
-        };
-        if name == TOOLS_GROUP || names::retry_group(&queue.topic).is_some() || known.as_ref().is_some_and(is_current) {
-            return Ok(known);
-        }
-        names::check_group(name)?;
-        self.state.route(&queue.topic)?;
-        self.existing_queue(queue)?;
-        let claimed = self.claim_at(name, caller.address).or(known.map(|(group, member)| self.claim_of(group, member)));
-        let mut consumer = claimed.unwrap_or_else(|| StockConsumer {
-            group: name.into(),
-            client_id: String::new(),
-            broadcasting: self
-                .state
-                .group_id(name)
-                .is_ok_and(|id| self.state.groups[&id].model == MessageModel::Broadcasting),
-            start: None,
-            caller: StockCaller { library: Library { pulls: true, ..caller.library }, ..caller },
-            subscriptions: Default::default(),
-        });
-        consumer.caller.address = caller.address;
-        consumer
-            .subscriptions
-            .insert(queue.topic.clone(), filter.unwrap_or(self.state.filter(name, &queue.topic)).clone());
-        Refusal::past_limit("topics in a group", consumer.subscriptions.len(), crate::model::limits::TOPICS_PER_GROUP)?;
-        self.apply_for(consumer, self.now.steady)?;
-        Ok(self.stock_member(name, caller.address))
-    }
-
-    /// Whether the member may go where it likes in a lane, which is begun at `offset` if the start was left to it.
-    fn takes_its_word(&mut self, id: LaneId, member: MemberId, offset: Offset, address: SocketAddr) -> Result<bool> {
-        let looked_up = self.take_look_up(address, id.queue).is_some();
-        let seeks = self.seeks_in(id, member);
-        seeks.doubted &= !looked_up;
-        let trusted = !seeks.doubted;
+    /// Takes in what the member's connection has shown. The lane is begun at `offset` if the start was left to the member.
+    fn catch_up(&mut self, id: LaneId, member: MemberId, offset: Offset, address: SocketAddr) -> Result<Seeks> {
         self.begin_for(id, member)?;
-        self.fix_start(id, offset, Some(offset).filter(|_| trusted && offset <= self.log.end(id.queue)))?;
-        Ok(trusted)
+        self.follow_filter(id)?;
+        let (group, topic) = (&self.state.groups[&id.group], &self.state.topics[&id.queue.topic]);
+        let (name, topic_name) = (group.config.name.clone(), topic.config.name.clone());
+        let lost_topic = group.lost_a_topic && topic.created_at >= group.created_at;
+        let (in_step, inherited) =
+            (self.state.lane(id).in_step.contains(&member), member.0 <= self.live.inherited_token);
+        let looked_up = self.take_look_up(address, id.queue).is_some();
+        let pulls = self.pulls_of(address);
+        let told = pulls.asked.remove(&id.queue);
+        let chose = told.is_some() || looked_up;
+        let fetched = pulls.fetched.remove(&(name, id.queue)).map(|(window, _)| window);
+        // A lite pull consumer always asks before it begins, so it must have begun somewhere else.
+        let is_old =
+            pulls.lite || lost_topic || pulls.topics.get(&topic_name).is_some_and(|first| *first != id.queue.topic);
+        let last = if inherited || is_old { LastCommit::Unknown } else { LastCommit::None };
+        let seeks = self
+            .live_stock(id.group, member)
+            .seeks
+            .entry(id.queue)
+            .or_insert(Seeks { last, doubted: is_old && !in_step });
+        if chose {
+            seeks.doubted = false;
+            let known = if let LastCommit::At(last) = seeks.last { Some(last) } else { None };
+            seeks.last = told.flatten().or(known).map_or(LastCommit::None, LastCommit::At);
+        }
+        let seeks = *seeks;
+        let is_new = !self.state.lane(id).live.readers.contains_key(&member);
+        if (chose && is_new)
+            || (fetched.is_some() && !matches!(self.reader(id, member), Reader::Stale | Reader::Moved { .. }))
+        {
+            let joined = |window: Window| match self.reader(id, member).window() {
+                Some(earlier) if earlier.reaches(window.from) => Window { from: earlier.from, ..window },
+                _ => window,
+            };
+            self.set_reader(id, member, fetched.map(joined).map_or(Reader::Starting, Reader::Reading));
+        }
+        let start = fetched.map_or(offset, |window| window.from);
+        self.fix_start(id, start, Some(start).filter(|_| !seeks.doubted && start <= self.log.end(id.queue)))?;
+        Ok(seeks)
+    }
+
+    fn keep_seeks(&mut self, id: LaneId, member: MemberId, seeks: Seeks) {
+        self.live_stock(id.group, member).seeks.insert(id.queue, seeks);
     }
 
     /// The window that a pull consumer's pull extends, or where it must go instead.
@@ -133,17 +102,26 @@ impl Turn<'_> {
         offset: Offset,
         address: SocketAddr,
     ) -> Result<std::result::Result<Window, Offset>> {
-        let trusted = self.takes_its_word(id, member, offset, address)?;
+        let seeks = self.catch_up(id, member, offset, address)?;
         let (progress, bounds) = (self.stock_resume_at(id), self.bounds(id.queue));
         let window = match self.reader(id, member) {
             Reader::Stale => None,
-            Reader::Moved { to, .. } => (trusted || offset == to).then(|| Window::at(offset)),
-            Reader::Reading(window) if (window.from..=window.next).contains(&offset) => Some(window),
-            Reader::Starting if !trusted && offset > progress => None,
-            _ => Some(Window::at(offset)),
+            Reader::Moved { to, .. } => (!seeks.doubted || offset == to).then(|| Window::at(offset)),
+            Reader::Starting => (!seeks.doubted || offset <= progress).then(|| Window::at(offset)),
+            Reader::Reading(window) | Reader::Recalled { window, .. } => {
+                if seeks.doubted && window.from > progress {
+                    None
+                } else if !window.reaches(offset) {
+                    // It was following the group, and now it jumps.
+                    self.keep_seeks(id, member, Seeks { doubted: false, ..seeks });
+                    Some(Window::at(offset))
+                } else {
+                    Some(if window.exact { window } else { Window { next: offset, exact: true, ..window } })
+                }
+            }
         };
         let Some(window) = window else {
-            self.doubt_seeks(id, member);
+            self.keep_seeks(id, member, Seeks { doubted: true, ..seeks });
             self.set_reader(id, member, Reader::Moved { to: progress, address });
             return Ok(Err(progress));
         };
@@ -161,33 +139,34 @@ impl Turn<'_> {
         if offset > self.log.end(id.queue) {
             return Err(Refusal::invalid(format!("offset {offset} is past the end of queue {}", id.queue.number)));
         }
-        let trusted = self.takes_its_word(id, member, offset, address)?;
+        let Seeks { last: before, doubted } = self.catch_up(id, member, offset, address)?;
+        let may_repeat = before == LastCommit::Unknown || before == LastCommit::Perhaps(offset);
+        let last = if may_repeat { LastCommit::Perhaps(offset) } else { LastCommit::At(offset) };
+        self.keep_seeks(id, member, Seeks { last, doubted });
         let (reader, progress) = (self.reader(id, member), self.stock_resume_at(id));
-        let before = self.seeks_in(id, member).committed.replace(offset);
+        let given = reader.window().unwrap_or(Window::at(progress));
         // Clients repeat their last commit every few seconds.
-        if before == Some(offset) || matches!(reader, Reader::Stale | Reader::Moved { .. }) {
+        if before == last && !may_repeat || matches!(reader, Reader::Stale | Reader::Moved { .. }) {
             return Ok(());
         }
-        if offset < progress {
-            // A member that is only behind the others has not gone back.
-            if trusted && before.is_none_or(|before| offset < before) {
-                self.move_to(id, self.target(id, Start::Offset(offset))?);
-                if self.state.lane(id).by_hold.out.is_empty() {
-                    self.emit(Change::Rewound(id, false));
-                }
-                self.set_reader(id, member, if self.state.lane(id).is_rewound() { Reader::Starting } else { reader });
-            }
-            return Ok(());
+        if doubted || may_repeat {
+            let counts = given.from <= progress && given.exact && (!may_repeat || offset == given.next);
+            return if counts { self.settle_through(id, offset.min(given.next)) } else { Ok(()) };
         }
-        let (given, cursor) = (reader.window().unwrap_or(Window::at(progress)), self.state.lane(id).cursor);
-        if trusted {
+        if offset >= progress {
+            let cursor = self.state.lane(id).cursor;
             self.mark(id, cursor..given.from.min(offset), Fate::Seek);
             self.mark(id, cursor.max(given.next)..offset, Fate::Seek);
-            self.settle_through(id, offset)
-        } else if given.from <= progress {
-            self.settle_through(id, offset.min(given.next))
-        } else {
-            Ok(())
+            return self.settle_through(id, offset);
         }
+        // A member that is only behind the others has not gone back.
+        if !matches!(before, LastCommit::At(before) | LastCommit::Perhaps(before) if before < offset) {
+            self.move_to(id, self.target(id, Start::Offset(offset))?);
+            if self.state.lane(id).by_hold.out.is_empty() {
+                self.emit(Change::Rewound(id, false));
+            }
+            self.set_reader(id, member, if self.state.lane(id).is_rewound() { Reader::Starting } else { reader });
+        }
+        Ok(())
     }
 }

@@ -1,0 +1,158 @@
+//! How pull consumers become members.
+//!
+//! One that assigns itself its queues subscribes to nothing, and may be a tool that only looks, or broadcast. So its pulls
+//! are only noted with its connection, and its first commit makes it a member.
+
+use std::net::SocketAddr;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    Library, Pull, Pulled, StockCaller, StockConsumer, StockQueue, admission::TOOLS_GROUP, members::Link,
+    reader::Window,
+};
+use crate::{
+    model::{Language, Offset, QueueId, Refusal, TagFilter, TopicId, limits, names},
+    shard::{
+        Result, Turn,
+        group::{GroupId, MemberId},
+    },
+};
+
+/// Past this, a connection's first commits count as seeks.
+const FETCHES_KEPT: usize = 4_096;
+
+/// What the pull consumers on one connection have done.
+#[derive(Default)]
+pub(super) struct Pulls {
+    /// The groups in which its heartbeats have named one.
+    pub groups: FxHashSet<String>,
+    pub lite: bool,
+    /// What it was last told of a queue's progress, if anything, before it was a member.
+    pub asked: FxHashMap<QueueId, Option<Offset>>,
+    /// For each name, the first topic that it pulled from.
+    pub topics: FxHashMap<String, TopicId>,
+    /// By group and queue: what it was given before it was a member, and by which filter.
+    pub fetched: FxHashMap<(String, QueueId), (Window, TagFilter)>,
+}
+
+impl Turn<'_> {
+    pub(super) fn pulls_of(&mut self, address: SocketAddr) -> &mut Pulls {
+        &mut self.live.connections.entry(address).or_default().pulls
+    }
+
+    /// The member that makes a pull. A pull consumer's filter is that of its pulls.
+    pub(super) fn puller(&mut self, pull: &Pull, caller: StockCaller) -> Result<Option<(GroupId, MemberId)>> {
+        let Some(filter) = &pull.filter else { return Ok(self.caller(&pull.group, &pull.from, caller.address)) };
+        if let Ok(topic) = self.state.topic_id(&pull.from.topic) {
+            let pulls = self.pulls_of(caller.address);
+            pulls.lite |= pull.lite;
+            if !pulls.topics.contains_key(&pull.from.topic) {
+                pulls.topics.insert(pull.from.topic.clone(), topic);
+            }
+        }
+        // Java's and Go's listeners leave the filter out, so a pull with one is not theirs on a new connection.
+        if matches!(caller.library.language, Language::Java | Language::Go)
+            && self.stock_member(&pull.group, caller.address).is_none()
+        {
+            return Ok(None);
+        }
+        match self.caller(&pull.group, &pull.from, caller.address) {
+            Some((group, member)) if self.stock_of(group, member).library.pulls => {
+                self.subscribe(&pull.group, &pull.from, Some(filter.clone()), caller)
+            }
+            known => Ok(known),
+        }
+    }
+
+    pub(super) fn note_fetch(&mut self, pull: &Pull, address: SocketAddr, pulled: &Pulled) {
+        let Some(filter) = pull
+            .filter
+            .clone()
+            .filter(|_| !pulled.moved && pull.group != TOOLS_GROUP && pull.group.len() <= limits::GROUP_NAME_BYTES)
+        else {
+            return;
+        };
+        let (fetched, key) = (&mut self.pulls_of(address).fetched, (pull.group.clone(), pulled.queue));
+        let earlier =
+            fetched.remove(&key).filter(|(window, earlier)| window.reaches(pull.offset) && *earlier == filter);
+        let window = earlier.map_or(Window::at(pull.offset), |(window, _)| window);
+        if fetched.len() < FETCHES_KEPT {
+            fetched.insert(key, (Window { next: window.next.max(pulled.next), ..window }, filter));
+        }
+    }
+
+    /// The member that makes a commit.
+    pub(super) fn committer(
+        &mut self,
+        group: &str,
+        queue: &StockQueue,
+        caller: StockCaller,
+    ) -> Result<Option<(GroupId, MemberId)>> {
+        let pulls = self.live.connections.get(&caller.address).map(|found| &found.pulls);
+        let is_pull_consumer = match self.stock_member(group, caller.address) {
+            Some((group, member)) => self.stock_of(group, member).library.pulls,
+            None => caller.library.pulls || pulls.is_some_and(|pulls| pulls.lite || pulls.groups.contains(group)),
+        };
+        if !is_pull_consumer {
+            return Ok(self.caller(group, queue, caller.address));
+        }
+        self.check_admitted(group, caller.address)?;
+        let fetched =
+            self.existing_queue(queue)?.zip(pulls).and_then(|(queue, pulls)| pulls.fetched.get(&(group.into(), queue)));
+        self.subscribe(group, queue, fetched.map(|(_, filter)| filter.clone()), caller)
+    }
+
+    fn subscribe(
+        &mut self,
+        name: &str,
+        queue: &StockQueue,
+        filter: Option<TagFilter>,
+        caller: StockCaller,
+    ) -> Result<Option<(GroupId, MemberId)>> {
+        let known = self.stock_member(name, caller.address);
+        let is_current = |&(group, member): &(GroupId, MemberId)| {
+            let (found, stock) = (&self.state.groups[&group].members[&member], self.stock_of(group, member));
+            (stock.present || !stock.client_id.is_empty() || self.link(group, member) == Link::Left)
+                && found
+                    .subscriptions
+                    .get(&queue.topic)
+                    .is_some_and(|own| filter.as_ref().is_none_or(|filter| filter == own))
+        };
+        if names::retry_group(&queue.topic).is_some() || known.as_ref().is_some_and(is_current) {
+            return Ok(known);
+        }
+        names::check_group(name)?;
+        self.state.route(&queue.topic)?;
+        self.existing_queue(queue)?;
+        let mut consumer = self.claim_at(name, caller.address).unwrap_or_else(|| StockConsumer {
+            group: name.into(),
+            client_id: String::new(),
+            broadcasting: false,
+            start: None,
+            caller: StockCaller { library: Library { pulls: true, ..caller.library }, ..caller },
+            subscriptions: Default::default(),
+        });
+        let filter = filter.unwrap_or_else(|| self.state.filter(name, &queue.topic).clone());
+        consumer.subscriptions.insert(queue.topic.clone(), filter);
+        Refusal::past_limit("topics in a group", consumer.subscriptions.len(), limits::TOPICS_PER_GROUP)?;
+        self.apply_for(consumer, self.now.steady)?;
+        Ok(self.stock_member(name, caller.address))
+    }
+
+    /// A heartbeat may leave a pull consumer's topics and filters out.
+    pub(super) fn complete_from_pulls(&mut self, consumer: &mut StockConsumer) {
+        let groups = &mut self.pulls_of(consumer.caller.address).groups;
+        if groups.len() < limits::GROUPS {
+            groups.insert(consumer.group.clone());
+        }
+        let before = self.claim_at(&consumer.group, consumer.caller.address);
+        for (topic, filter) in consumer.subscriptions.iter_mut().filter(|(_, filter)| filter.is_everything()) {
+            let claimed = before.as_ref().and_then(|before| before.subscriptions.get(topic));
+            *filter = claimed.unwrap_or(self.state.filter(&consumer.group, topic)).clone();
+        }
+        if let Some(before) = before.filter(|before| before.client_id.is_empty() && consumer.subscriptions.is_empty()) {
+            (consumer.client_id, consumer.subscriptions) = (before.client_id, before.subscriptions);
+        }
+    }
+}
