@@ -5,10 +5,15 @@
 
 use std::net::SocketAddr;
 
-use super::{Reader, reader::Window};
+use super::{Reader, members::Link, reader::Window};
 use crate::{
     model::{Offset, Refusal, Start},
-    shard::{Change, Result, Turn, group::MemberId, history::Fate, lane::LaneId},
+    shard::{
+        Change, Result, Turn,
+        group::{Member, MemberId},
+        history::Fate,
+        lane::LaneId,
+    },
 };
 
 /// What one pull consumer has done in one queue.
@@ -55,6 +60,10 @@ impl Turn<'_> {
         let lost_topic = group.lost_a_topic && topic.created_at >= group.created_at;
         let (in_step, inherited) =
             (self.state.lane(id).in_step.contains(&member), member.0 <= self.live.inherited_token);
+        let is_lost_here = |(&other, found): (&MemberId, &Member)| {
+            found.stock().is_some() && found.address.ip() == address.ip() && self.link(id.group, other) == Link::Lost
+        };
+        let may_have_reconnected = group.members.iter().any(is_lost_here);
         let looked_up = self.take_look_up(address, id.queue).is_some();
         let pulls = self.pulls_of(address);
         let told = pulls.asked.remove(&id.queue);
@@ -63,7 +72,7 @@ impl Turn<'_> {
         // A lite pull consumer always asks before it begins, so it must have begun somewhere else.
         let is_old =
             pulls.lite || lost_topic || pulls.topics.get(&topic_name).is_some_and(|first| *first != id.queue.topic);
-        let last = if inherited || is_old { LastCommit::Unknown } else { LastCommit::None };
+        let last = if inherited || may_have_reconnected || is_old { LastCommit::Unknown } else { LastCommit::None };
         let seeks = self
             .live_stock(id.group, member)
             .seeks
