@@ -50,6 +50,11 @@ MUTANTS = {
     ],
     "a_refused_filter_takes_over_after_a_restart": [
         (
+            "stock/members.rs",
+            "found.is_active(member) || (is_due_back && self.link(group, member) != Link::Left)",
+            "self.link(group, member) == Link::Open",
+        ),
+        (
             "filters.rs",
             "Role::Visitor { .. } | Role::Resident { .. } => true,",
             "Role::Visitor { .. } => true, Role::Resident { .. } => group.live.members[&member].session != 0,",
@@ -107,7 +112,9 @@ def run_model(texts, seeds):
         (COPY / "src/shard" / file).write_text(text)
     env = os.environ | {"CARGO_TARGET_DIR": str(TARGET), "ORDERLY_SEEDS": seeds, "RUST_BACKTRACE": "0"}
     command = ["cargo", "test", "--locked", "--lib", TEST]
-    output = subprocess.run(command, cwd=COPY, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
+    output = subprocess.run(
+        command, cwd=COPY, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ).stdout
     if found := re.search(r"panicked at .*\n(.*?)(?:: Sent .*)?\n(?s:.*)failed at seed (\d+)", output):
         return f"seed {found[2]}: {found[1]}"
     if "1 passed" not in output:

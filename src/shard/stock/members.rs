@@ -4,21 +4,34 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use super::{LiveStock, Stock, StockCaller, StockQueue};
+use super::{LiveStock, Pull, Stock, StockCaller, StockQueue};
 use crate::{
     model::{Millis, Start, names},
     shard::{
         Change, Library, Turn,
         group::{GroupId, Member, MemberId, Role},
+        lane::LaneId,
     },
 };
 
-/// Stock clients send a heartbeat every 30 s.
-pub const SILENCE_LIMIT: Millis = 45_000;
+/// How often stock clients send one.
+const HEARTBEAT: Millis = 30_000;
+pub const SILENCE_LIMIT: Millis = HEARTBEAT * 3 / 2;
 /// A member whose connection closed stays listed this long, in case it is only reconnecting.
 const RECONNECT_GRACE: Millis = 3_000;
 /// A silent member stays on record this long, so that it can go on without waiting for its next heartbeat.
 const ABSENCE_LIMIT: Millis = 2 * SILENCE_LIMIT;
+
+/// A member's connection, as far as this leader knows.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Link {
+    /// It has not spoken to this leader, has closed its connection, or has fallen silent.
+    #[default]
+    Lost,
+    Open,
+    /// It has unregistered. Its last commits may still be on their way.
+    Left,
+}
 
 impl Turn<'_> {
     pub(super) fn stock_of(&self, group: GroupId, member: MemberId) -> &Stock {
@@ -34,8 +47,20 @@ impl Turn<'_> {
         Some((group, *self.state.groups[&group].stock_ids.get(&address)?))
     }
 
+    pub(super) fn link(&self, group: GroupId, member: MemberId) -> Link {
+        self.state.groups[&group].live.members.get(&member).map_or(Link::Lost, |live| live.stock.link)
+    }
+
     fn is_connected(&self, group: GroupId, member: MemberId) -> bool {
-        self.state.groups[&group].live.members.get(&member).is_some_and(|live| live.stock.connected)
+        self.link(group, member) == Link::Open
+    }
+
+    /// Whether a member is active, or has been away for less than the time to its next heartbeat.
+    pub(in crate::shard) fn may_be_consuming(&self, group: GroupId, member: MemberId) -> bool {
+        let found = &self.state.groups[&group];
+        let is_due_back =
+            found.live.members.get(&member).is_some_and(|live| self.now.steady < live.expires_at + HEARTBEAT);
+        found.is_active(member) || (is_due_back && self.link(group, member) != Link::Left)
     }
 
     /// The member that a named client is, if it is on record. Two live connections with one client id are two members.
@@ -46,8 +71,12 @@ impl Turn<'_> {
         if let Some(&known) = group.stock_ids.get(&address).filter(|known| has_id(&group.members[known])) {
             return Some((id, known));
         }
-        let mut namesakes: Vec<_> =
-            group.members.iter().filter(|(_, member)| !client_id.is_empty() && has_id(member)).collect();
+        let mut namesakes: Vec<_> = group.members.iter().filter(|(_, member)| has_id(member)).collect();
+        if client_id.is_empty() {
+            namesakes
+                .retain(|(other, member)| member.address.ip() == address.ip() && self.link(id, **other) == Link::Lost);
+            namesakes.truncate(1);
+        }
         if namesakes.iter().any(|(_, member)| member.is_present()) {
             namesakes.retain(|(_, member)| member.is_present());
         }
@@ -115,16 +144,41 @@ impl Turn<'_> {
         Some((id, member))
     }
 
+    /// Whether a listener is known only by the caller's host.
+    pub(super) fn is_guess(&self, (group, member): (GroupId, MemberId), caller: StockCaller) -> bool {
+        self.state.groups[&group].members[&member].address != caller.address
+            && !self.stock_of(group, member).library.pulls
+    }
+
+    /// The member behind a pull. A listener that is only guessed at must have had reason to make it.
+    pub(super) fn caller_of_pull(&mut self, pull: &Pull, caller: StockCaller) -> Option<(GroupId, MemberId)> {
+        let known @ (group, member) = self.caller(&pull.group, &pull.from, caller.address)?;
+        if !self.is_guess(known, caller) {
+            return Some(known);
+        }
+        let id = LaneId { group, queue: self.existing_queue(&pull.from).ok()?? };
+        let library = self.stock_of(group, member).library;
+        let fits = (library.language, library.version) == (caller.library.language, caller.library.version)
+            && self.reader(id, member).window().is_some()
+            && pull.offset >= self.stock_resume_at(id);
+        fits.then_some(known)
+    }
+
     /// Whether a member's host also has a client whose lock has lapsed, or another stock member that `counts`.
     pub(super) fn shares_host(&self, id: GroupId, member: MemberId, counts: impl Fn(MemberId) -> bool) -> bool {
         let (group, client_id) = (&self.state.groups[&id], &self.stock_of(id, member).client_id);
-        let (name, host) = (&group.config.name, group.members[&member].address.ip());
-        let lapses = self.state.lapses.range((name.clone(), String::new())..);
-        let mut lapses = lapses.take_while(|((lapsed_in, _), _)| lapsed_in == name);
-        lapses.any(|((_, other), lapse)| other != client_id && lapse.host == host)
+        let address = group.members[&member].address;
+        self.lapsed_on_host(&group.config.name, address).any(|other| other != client_id)
             || group.members.iter().any(|(&other, found)| {
-                other != member && found.stock().is_some() && found.address.ip() == host && counts(other)
+                other != member && found.stock().is_some() && found.address.ip() == address.ip() && counts(other)
             })
+    }
+
+    /// The clients on a connection's host that have lost a lock in `group`.
+    pub(super) fn lapsed_on_host(&self, group: &str, address: SocketAddr) -> impl Iterator<Item = &String> {
+        let lapses = self.state.lapses.range((group.to_owned(), String::new())..);
+        let lapses = lapses.take_while(move |((lapsed_in, _), _)| lapsed_in == group);
+        lapses.filter(move |(_, lapse)| lapse.host == address.ip()).map(|((_, client_id), _)| client_id)
     }
 
     /// Records a member as present, changed by `change`, and tells the others if that alters their shares.
@@ -153,10 +207,18 @@ impl Turn<'_> {
         id
     }
 
+    pub(super) fn edit_stock(&mut self, group: GroupId, id: MemberId, change: impl FnOnce(&mut Stock)) {
+        let mut member = self.state.groups[&group].members[&id].clone();
+        if let Role::Stock(stock) = &mut member.role {
+            change(stock);
+        }
+        self.put_member(group, member);
+    }
+
     fn heard(&mut self, group: GroupId, id: MemberId) {
         self.note_activity(group, id);
         let live = self.state.group_mut(group).live_member(id);
-        (live.expires_at, live.stock.connected) = (self.now.steady + SILENCE_LIMIT, true);
+        (live.expires_at, live.stock.link) = (self.now.steady + SILENCE_LIMIT, Link::Open);
     }
 
     /// A stock member's client, and where that asks to start.
@@ -169,8 +231,9 @@ impl Turn<'_> {
         self.forget_applicant(group, address);
         if let Some((group, id)) = self.stock_member(group, address) {
             self.forget_lapse(group, id);
-            self.state.group_mut(group).live_member(id).expires_at = 0;
-            self.stock_absent(group, id);
+            self.withdraw_member(group, id, |_| ());
+            let live = self.state.group_mut(group).live_member(id);
+            (live.expires_at, live.stock.link) = (self.now.steady, Link::Left);
         }
     }
 
@@ -180,8 +243,10 @@ impl Turn<'_> {
         for group in groups {
             if let Some((group, id)) = self.stock_member(group, address) {
                 let live = self.state.group_mut(group).live_member(id);
-                (live.stock.connected, live.expires_at) =
-                    (false, live.expires_at.min(self.now.steady + RECONNECT_GRACE));
+                live.expires_at = live.expires_at.min(self.now.steady + RECONNECT_GRACE);
+                if live.stock.link == Link::Open {
+                    live.stock.link = Link::Lost;
+                }
             }
         }
     }
@@ -190,7 +255,8 @@ impl Turn<'_> {
     pub(in crate::shard) fn stock_absent(&mut self, group: GroupId, id: MemberId) {
         let found = &self.state.groups[&group];
         let expires_at = found.live.members.get(&id).map_or(0, |live| live.expires_at);
-        let stays = (expires_at != 0 && self.now.steady < expires_at + ABSENCE_LIMIT) || found.holds_a_lease(id);
+        let limit = if self.link(group, id) == Link::Left { RECONNECT_GRACE } else { ABSENCE_LIMIT };
+        let stays = self.now.steady < expires_at + limit || found.holds_a_lease(id);
         if found.members[&id].is_present() {
             self.withdraw_member(group, id, |_| ());
         }
@@ -210,7 +276,7 @@ impl Turn<'_> {
         if member != before {
             self.reshare(group, &before);
             self.emit(Change::Member { group, id, member });
-            self.live_stock(group, id).connected = false;
+            self.live_stock(group, id).link = Link::Lost;
             self.rebalance(group);
         }
     }

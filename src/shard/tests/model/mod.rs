@@ -96,7 +96,7 @@ fn play(seed: u64) {
 
 #[test]
 fn every_kind_of_consumer_agrees_with_the_reference() {
-    let seeds = seeds(0..200);
+    let seeds = seeds(0..600);
     TRACING.set(seeds.end - seeds.start == 1);
     for seed in seeds {
         let _name_the_seed = scopeguard::guard_on_unwind((), |()| eprintln!("failed at seed {seed}"));

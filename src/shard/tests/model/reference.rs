@@ -66,6 +66,8 @@ struct Sent {
     offset: Offset,
     key: KeyId,
     tag: String,
+    /// By the group's filter as it was before the latest entry.
+    excluded: bool,
     fate: Fate,
 }
 
@@ -185,9 +187,12 @@ impl Reference {
         let (number, topic) = (number_of(message), state.topic_of(stamp.queue));
         let Stamp { queue, offset, traits } = *stamp;
         if !names::is_system_topic(topic) {
+            let excluded = !state.filter(GROUP, topic).wants(message.tag());
             let (topic, tag) = (topic.into(), message.tag().unwrap().into());
-            self.messages
-                .insert(number, Sent { shard, topic, queue, offset, key: traits.key, tag, fate: Fate::default() });
+            self.messages.insert(
+                number,
+                Sent { shard, topic, queue, offset, key: traits.key, tag, excluded, fate: Fate::default() },
+            );
             return;
         }
         let is_letter = names::dead_letter_group(topic).is_some();
@@ -306,8 +311,10 @@ impl Reference {
         let group = state.group_ids.get(GROUP).map(|id| &state.groups[id]);
         for (number, sent) in self.messages.iter_mut().filter(|(_, sent)| sent.shard == shard) {
             let (settled, parked) = sent.progress(group).unwrap_or((sent.fate.settled, false));
+            let excluded = !state.filter(GROUP, &sent.topic).wants(Some(&sent.tag));
+            let was_excluded = std::mem::replace(&mut sent.excluded, excluded);
             if settled && !sent.fate.settled {
-                if !state.filter(GROUP, &sent.topic).wants(Some(&sent.tag)) && !sent.fate.redriven {
+                if (excluded || was_excluded) && !sent.fate.redriven {
                     sent.fate.excuses.push(Passed::Filtered);
                 }
                 let fate = &sent.fate;
