@@ -1,7 +1,10 @@
 //! Stock listeners in the tight corners that the model has led them into.
 
 use super::*;
-use crate::model::{Language, TagFilter};
+use crate::{
+    model::{Language, OnExhausted, Start, TagFilter},
+    wire::admin::{DeleteGroup, DeleteTopic, Passed, Reset, Resolution, ResolveDeadLetters, Standing},
+};
 
 #[derive(Clone, Copy)]
 struct Listener {
@@ -25,7 +28,7 @@ impl Listener {
             group: GROUP.into(),
             client_id: self.name.into(),
             broadcasting: false,
-            start: Some(crate::model::Start::Earliest),
+            start: Some(Start::Earliest),
             caller: self.caller,
             subscriptions: [(TOPIC.into(), TagFilter::parse(filter).unwrap())].into(),
         })
@@ -75,11 +78,11 @@ fn an_offset_that_is_left_from_before_a_rewind_settles_nothing() {
     let (mut shard, go) = (Shard::with_group(|_| ()), Listener::new("go", Language::Go, 2));
     shard.send("a1 a2 a3");
     let reset = |shard: &mut Shard, to| {
-        shard.turn().reset(crate::wire::admin::Reset { group: GROUP.into(), topic: None, queue: None, to }).unwrap()
+        shard.turn().reset(Reset { group: GROUP.into(), topic: None, queue: None, to }).unwrap()
     };
-    reset(&mut shard, crate::model::Start::Latest);
+    reset(&mut shard, Start::Latest);
     assert_eq!(go.take_queue(&mut shard), 3);
-    reset(&mut shard, crate::model::Start::Earliest);
+    reset(&mut shard, Start::Earliest);
     assert_eq!(go.progress(&mut shard), 0);
     go.commit(&mut shard, 3);
     assert!(go.pull(&mut shard, 0).is_err());
@@ -109,7 +112,7 @@ fn an_orderly_client_gets_nothing_without_a_lock_after_its_group_was_deleted() {
     let (mut shard, java) = (Shard::new(|_| ()), Listener::new("java", Language::Java, 2));
     shard.send("a1");
     java.take_queue(&mut shard);
-    shard.turn().delete_group(crate::wire::admin::DeleteGroup { name: GROUP.into(), owner: None }).unwrap();
+    shard.turn().delete_group(DeleteGroup { name: GROUP.into(), owner: None }).unwrap();
     java.heartbeat(&mut shard, "*").unwrap();
     assert!(java.pull(&mut shard, 0).is_err());
 }
@@ -188,10 +191,6 @@ fn the_last_pull_of_a_dropped_loop_gets_no_offset_past_unfinished_messages() {
 
 #[test]
 fn a_message_behind_a_redriven_one_is_not_taken_for_given_up() {
-    use crate::{
-        model::OnExhausted,
-        wire::admin::{Resolution, ResolveDeadLetters},
-    };
     let mut shard = Shard::with_group(|group| group.retry.on_exhausted = OnExhausted::DeadLetter);
     let go = Listener::new("go", Language::Go, 2);
     shard.send("a1 a2");
@@ -202,4 +201,43 @@ fn a_message_behind_a_redriven_one_is_not_taken_for_given_up() {
     let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
     shard.turn().resolve_dead_letters(&redrive).unwrap();
     assert!(shard.turn().stock_send_back(GROUP, (queue, 1), (-1, 0), ADDRESS).is_err());
+}
+
+fn standing_of_first(shard: &mut Shard) -> (Standing, Option<Passed>) {
+    let turn = shard.turn();
+    let queue = turn.state().queue_id(TOPIC, 0).unwrap();
+    let (entry, stored) = (turn.entry(queue, 0).unwrap().unwrap(), turn.log.read(queue, 0).unwrap().1);
+    let found = turn.standings(queue, &[(0, entry)], vec![stored]).unwrap().remove(0);
+    (found.groups[0].1, found.passed.first().map(|(_, passed)| *passed))
+}
+
+/// A concurrent listener fetches the topic's first message and gives it up.
+fn give_up_first(shard: &mut Shard, listener: Listener) {
+    shard.send("a1");
+    listener.heartbeat(shard, "*").unwrap();
+    assert_eq!(listener.pull(shard, 0), Ok(1));
+    let first = (shard.leader.state().queue_id(TOPIC, 0).unwrap(), 0);
+    shard.turn().stock_send_back(GROUP, first, (-1, 0), listener.caller.address).unwrap();
+}
+
+#[test]
+fn a_message_whose_letter_is_discarded_before_its_commit_does_not_count_as_handled() {
+    let (mut shard, java) = (Shard::new(|_| ()), Listener::new("java", Language::Java, 2));
+    give_up_first(&mut shard, java);
+    let discard = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Discard, rest: None };
+    shard.turn().resolve_dead_letters(&discard).unwrap();
+    java.commit(&mut shard, 1);
+    assert_eq!(standing_of_first(&mut shard), (Standing::Done, Some(Passed::Discarded)));
+}
+
+#[test]
+fn a_dead_letter_says_nothing_of_a_later_topic_of_the_same_name() {
+    let (mut shard, java) = (Shard::new(|_| ()), Listener::new("java", Language::Java, 2));
+    give_up_first(&mut shard, java);
+    shard.turn().delete_topic(DeleteTopic { name: TOPIC.into(), owner: None }).unwrap();
+    shard.turn().declare_topic(DeclareTopic { config: TopicConfig::new(TOPIC, 1), replacing: None }).unwrap();
+    shard.send("a2");
+    assert_eq!(java.pull(&mut shard, 0), Ok(1));
+    java.commit(&mut shard, 1);
+    assert_eq!(standing_of_first(&mut shard), (Standing::Done, None));
 }

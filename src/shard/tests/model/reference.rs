@@ -341,6 +341,8 @@ impl Reference {
             (Standing::Done, Some(passed)) => fate.settled && (fate.excuses.contains(&passed) || fate.handled > 0),
             (Standing::DeadLettered, _) => self.letters.iter().any(|letter| letter.3 == number),
             (Standing::Retrying, _) => !fate.settled || fate.replaced || fate.redriven,
+            // A handler can outlast a reset, and even the redrive that follows.
+            (Standing::Delivered, _) if fate.redriven => true,
             (Standing::Waiting | Standing::Delivered | Standing::Blocked | Standing::Parked, _) => {
                 !fate.settled || fate.excuses.contains(&Passed::Reset)
             }
