@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from frames import Code
 from servers import DELAY_LEVELS, Apache, Orderly
 from stock import GRPC, JAVA_MAINS, class_archive, wait_for
 
@@ -15,6 +16,8 @@ CLONE_NEWNET = 0x4000_0000
 
 def pytest_addoption(parser):
     parser.addoption("--apache", action="store_true", help="run the Java tests against Apache RocketMQ instead")
+    parser.addoption("--events", type=int, default=11, help="how many events each client's random schedule has")
+    parser.addoption("--seed", type=int, default=1, help="what chooses those events")
 
 
 def client_of(test) -> str:
@@ -74,3 +77,21 @@ def broker(request, tmp_path, start_broker):
         broker = start_broker("--delay-levels", ",".join(DELAY_LEVELS))
     broker.topic()
     return broker
+
+
+@pytest.fixture
+def one_queue(start_broker):
+    """A broker whose topic `orders` has one queue."""
+    broker = start_broker()
+    broker.topic(queues=1)
+    return broker
+
+
+@pytest.fixture
+def shards(start_broker):
+    """Two shards, with three and four of the topic's queues."""
+    brokers = [start_broker("--shard", str(number), host=f"127.0.0.{number + 1}") for number in range(2)]
+    for broker in brokers:
+        broker.native(Code.SET_SHARDS, shards=[{"address": each.remoting} for each in brokers])
+        broker.topic(placement=[{"shard": 0, "queues": 3}, {"shard": 1, "queues": 4}])
+    return brokers

@@ -17,6 +17,7 @@ class Code(IntEnum):
     PULL = 11
     QUERY_PROGRESS = 14
     COMMIT = 15
+    MAX_OFFSET = 30
     HEARTBEAT = 34
     UNREGISTER = 35
     SEND_BACK = 36

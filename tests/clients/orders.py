@@ -23,6 +23,12 @@ def orders(numbers: Iterable[int], **fields) -> list[Message]:
     ]
 
 
+def post(broker, messages: list[Message], topic: str = "orders") -> list[Message]:
+    """Sends over HTTP, where a test has no need of a stock producer."""
+    broker.send(*({"key": each.key, "body": each.body.decode(), "tag": each.tag} for each in messages), topic=topic)
+    return messages
+
+
 def handlings_of(*consumers: Consumer) -> list[Handling]:
     return [handling for consumer in consumers for handling in consumer.handlings]
 

@@ -126,7 +126,32 @@ class Orderly(Broker):
 
     def stored(self, topic: str = "orders") -> list[int]:
         """How many messages each queue has taken."""
-        return [queue["end"] for queue in self.native(Code.DESCRIBE, topics=[topic], groups=[])["topics"][0]["queues"]]
+        return [queue["end"] for queue in self._queues(topic)]
+
+    def oldest(self, topic: str = "orders") -> list[int]:
+        """The first offset that each queue still keeps."""
+        return [queue["start"] for queue in self._queues(topic)]
+
+    def _queues(self, topic: str) -> list[dict]:
+        return self.native(Code.DESCRIBE, topics=[topic], groups=[])["topics"][0]["queues"]
+
+    def let_retention_pass(self):
+        """Returns once a retention of 1 s has deleted a message that is younger than all others."""
+        self.topic("hourglass", queues=1, retention=1000)
+        self.send({"body": "sand"}, topic="hourglass")
+        self.drain("hourglass", count=1, topic="hourglass")
+        wait_for("retention", lambda: self.oldest("hourglass") == self.stored("hourglass"))
+
+    def standings(self, group: str = "billing") -> dict[str, str]:
+        """What `orderly query` says of each message of `orders`, by its body."""
+        found = map(json.loads, self.orderly("query", "orders", "--output=json").splitlines())
+        return {message["body"]: message["state"]["groups"].get(group) for message in found}
+
+    def letters(self, group: str = "billing") -> list[dict]:
+        """The pending dead letters, or none while the group does not exist."""
+        if not self.report(group).get("dead_letters"):
+            return []
+        return [json.loads(line) for line in self.orderly("dlq", "list", group, "--output=json").splitlines()]
 
     def orderly(self, *arguments: str, stdin: str = "") -> str:
         command = [BINARY, *arguments, "--server", self.remoting]
@@ -157,6 +182,19 @@ class Orderly(Broker):
     def settle(self, *messages: dict, group: str = "billing", outcome: str = "done", **details):
         outcomes = [{"receipt": message["receipt"], "outcome": outcome, **details} for message in messages]
         self.post(f"/v1/groups/{group}/settle", outcomes=outcomes)
+
+    def drain(self, group: str = "billing", count: int = 0, **request) -> list[str]:
+        """Handles messages over HTTP until it has had `count` and no more are ready. Returns their bodies."""
+        handled = []
+
+        def is_drained():
+            while messages := self.receive(group, **request, waitMs=0):
+                self.settle(*messages, group=group)
+                handled.extend(message["body"] for message in messages)
+            return len(handled) >= count
+
+        wait_for("messages", is_drained)
+        return handled
 
 
 class Apache(Broker):

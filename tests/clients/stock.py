@@ -116,8 +116,8 @@ class Driver:
     """One process with one started client. Use it in a `with` block, or call `kill`.
 
     `prefix` is a command to run it under, such as one that enters a cluster's network. Its logs go in `home`.
-    `options` may hold `filter`, `accessKey`, `secretKey`, `namespace`, `trace`, and `settings`, which names setters
-    of the Java Remoting client.
+    `options` may hold `filter`, `accessKey`, `secretKey`, `namespace`, `trace`, `moreTopics` for a Remoting push
+    consumer, and `settings`, which names setters of the Java Remoting client.
     """
 
     def __init__(self, client, role, address, topic, group, *, home=None, prefix=(), java_options=(), **options):
@@ -127,6 +127,7 @@ class Driver:
         self._ready = Future()
         self._writing = threading.Lock()
         defaults = {"role": role, "address": address, "topic": topic, "group": group, "filter": "*", "settings": {}}
+        defaults["moreTopics"] = []
         with (self.home / "stderr").open("wb") as log:
             self.process = subprocess.Popen(
                 [*prefix, *command(client, self.home, java_options), json.dumps(defaults | options)],
@@ -264,13 +265,31 @@ class Consumer(Driver):
         self.handlings: list[Handling] = []
         self._handler = handler
         self._threads = ThreadPoolExecutor(128)
+        self._called = Future()
         super().__init__(client, role, address, topic, group, **options)
 
     def bodies(self) -> list[bytes]:
         """Of all handlings so far, in the order that they began."""
         return [handling.message.body for handling in self.handlings]
 
+    def unsubscribe(self):
+        """Has a Java push consumer give up its first topic, and stay connected."""
+        self._call(name="unsubscribe")
+
+    def seek(self, queue: int, offset: int):
+        """Has a lite pull consumer stop polling, seek and commit."""
+        self._call(name="seek", queue=queue, offset=offset)
+
+    def _call(self, **call):
+        self._called = Future()
+        self.ready()._say({"n": 1, "call": call})
+        if error := self._called.result(PATIENCE):
+            raise ClientError(error)
+
     def _heard(self, line):
+        if "handle" not in line:
+            self._called.set_result(line.get("error"))
+            return
         got = line["handle"]
         body = base64.b64decode(got["body"])
         key, tag = got.get("key") or None, got.get("tag") or None

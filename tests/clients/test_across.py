@@ -6,7 +6,6 @@ from collections import defaultdict
 from dataclasses import replace
 
 import pytest
-from frames import Code
 from orders import assert_in_order, orders
 from stock import GRPC, Message, wait_for
 
@@ -70,16 +69,6 @@ def test_a_body_that_cannot_be_inflated_is_dead_lettered_and_holds_up_no_other_k
     assert [message["key"] for message in broker.receive()] == ["good"]
     wait_for("the dead letter", lambda: broker.report()["dead_letters"] == 1)
     assert "cannot be inflated" in broker.orderly("dlq", "list", "billing")
-
-
-@pytest.fixture
-def shards(start_broker):
-    """Two shards, with three and four of the topic's queues."""
-    brokers = [start_broker("--shard", str(number), host=f"127.0.0.{number + 1}") for number in range(2)]
-    for broker in brokers:
-        broker.native(Code.SET_SHARDS, shards=[{"address": each.remoting} for each in brokers])
-        broker.topic(placement=[{"shard": 0, "queues": 3}, {"shard": 1, "queues": 4}])
-    return brokers
 
 
 def test_all_senders_agree_on_a_key_s_queue_across_shards(shards):

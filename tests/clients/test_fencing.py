@@ -1,73 +1,11 @@
 """Sequences of Remoting requests that stock clients make at bad moments, replayed frame by frame."""
 
-import struct
 import time
 
 import pytest
+from bare import JAVA_4, PLACE, Member, first_offset, moved_to, records
 from frames import Code
 from stock import wait_for
-
-QUEUE = {"topic": "orders", "brokerName": "shard-000", "queueId": 0}
-PLACE = {"consumerGroup": "billing", "topic": "orders", "queueId": 0}
-JAVA_4 = 409
-PULL_MOVED = 21
-
-
-class Member:
-    """A consumer of group `billing` that does only as it is told."""
-
-    def __init__(self, broker, name: str, **sender):
-        self.broker, self.name, self.sender = broker, name, sender
-        self.reconnect()
-        self.heartbeat()
-
-    def reconnect(self):
-        self.connection = self.broker.connect(**self.sender)
-
-    def heartbeat(self):
-        consumer = {
-            "groupName": "billing",
-            "consumeType": "CONSUME_PASSIVELY",
-            "messageModel": "CLUSTERING",
-            "consumeFromWhere": "CONSUME_FROM_FIRST_OFFSET",
-            "subscriptionDataSet": [{"topic": "orders", "subString": "*", "expressionType": "TAG"}],
-        }
-        assert self.connection.call(Code.HEARTBEAT, {"clientID": self.name, "consumerDataSet": [consumer]}).code == 0
-
-    def _locks(self):
-        return {"consumerGroup": "billing", "clientId": self.name, "mqSet": [QUEUE]}
-
-    def lock(self) -> bool:
-        return self.connection.call(Code.LOCK, self._locks()).json()["lockOKMQSet"] == [QUEUE]
-
-    def unlock(self):
-        self.connection.start(Code.UNLOCK, self._locks(), one_way=True)
-        self.peers()
-
-    def commit(self, offset: int):
-        self.connection.start(Code.COMMIT, one_way=True, commitOffset=offset, **PLACE)
-        self.peers()
-
-    def progress(self) -> int:
-        return int(self.connection.call(Code.QUERY_PROGRESS, **PLACE).fields["offset"])
-
-    def peers(self) -> list[str]:
-        return sorted(self.connection.call(Code.LIST_MEMBERS, consumerGroup="billing").json()["consumerIdList"])
-
-    def start_pull(self, offset: int, commit: int = 0, wait: int = 0) -> int:
-        flags = {"sysFlag": bool(commit) + 2 * bool(wait), "commitOffset": commit, "suspendTimeoutMillis": wait}
-        return self.connection.start(Code.PULL, queueOffset=offset, maxMsgNums=32, subVersion=0, **flags, **PLACE)
-
-    def pull(self, offset: int, commit: int = 0):
-        return self.connection.reply(self.start_pull(offset, commit))
-
-
-def first_offset(pulled) -> int | None:
-    return struct.unpack_from(">q", pulled.body, 20)[0] if pulled.code == 0 else None
-
-
-def moved_to(pulled) -> int | None:
-    return int(pulled.fields["nextBeginOffset"]) if pulled.code == PULL_MOVED else None
 
 
 @pytest.fixture
@@ -82,7 +20,7 @@ def broker(start_broker):
 def test_locks_members_and_progress_outlive_the_broker(broker):
     holder, other = Member(broker, "a"), Member(broker, "b")
     assert holder.lock()
-    holder.commit(4)
+    holder.handle_up_to(4)
     broker.restart()
     holder.reconnect()
     other.reconnect()
@@ -108,12 +46,13 @@ def test_a_former_holder_can_neither_read_nor_commit_and_must_drop_its_cache(bro
     """F1."""
     frozen, successor = Member(broker, "a"), Member(broker, "b")
     assert frozen.lock()
+    assert first_offset(frozen.pull(0)) == 0
     parked = frozen.start_pull(10, wait=60_000)
     wait_for("the lock", successor.lock)
     broker.send({"body": "10"})
     assert first_offset(frozen.connection.reply(parked)) is None
 
-    successor.commit(3)
+    successor.handle_up_to(3)
     frozen.commit(8)
     assert first_offset(frozen.pull(8, commit=8)) is None
     assert successor.progress() == 3
@@ -133,6 +72,7 @@ def test_a_former_holder_gets_its_queue_back_only_after_dropping_it(broker):
 def test_a_commit_just_after_the_unlock_counts_until_another_holds_the_queue(broker):
     leaving, successor = Member(broker, "a"), Member(broker, "b")
     assert leaving.lock()
+    assert first_offset(leaving.pull(0)) == 0
     assert not successor.lock()
     successor.connection.requests.clear()
     leaving.unlock()
@@ -159,7 +99,7 @@ def test_java_4_s_late_unlock_does_not_free_a_queue_that_it_has_taken_again(brok
 def test_a_holder_that_read_its_offset_before_its_lock_is_moved_forward(broker):
     earlier, late = Member(broker, "a"), Member(broker, "b", language="CPP")
     assert earlier.lock()
-    earlier.commit(2)
+    earlier.handle_up_to(2)
     stale = late.progress()
     earlier.commit(6)
     earlier.unlock()
@@ -172,7 +112,7 @@ def test_a_redrive_between_two_locks_is_not_undone_by_the_offset_that_the_client
     broker.group()
     member = Member(broker, "a")
     assert member.lock()
-    [position] = struct.unpack_from(">q", member.pull(0).body, 28)
+    position = records(member.pull(0))[0].position
     assert member.connection.call(Code.SEND_BACK, offset=position, group="billing", delayLevel=-1).code == 0
     member.commit(5)
     member.unlock()
@@ -187,7 +127,7 @@ def test_a_redrive_between_two_locks_is_not_undone_by_the_offset_that_the_client
 def test_an_offset_from_a_deleted_topic_skips_nothing_in_the_new_one_of_its_name(broker, messages, orderly):
     member = Member(broker, "a")
     assert not orderly or member.lock()
-    member.commit(6)
+    member.handle_up_to(6)
     broker.orderly("delete", "topic", "orders", "--force")
     broker.topic(queues=1)
     broker.send(*({"body": "new"} for _ in range(messages)))
@@ -196,13 +136,13 @@ def test_an_offset_from_a_deleted_topic_skips_nothing_in_the_new_one_of_its_name
     assert first_offset(member.pull(0)) == 0
 
 
-def test_a_client_chooses_its_own_start_in_a_topic_that_is_newer_than_its_group(start_broker):
+def test_a_client_that_starts_from_a_time_chooses_its_own_offset_in_a_topic_that_is_newer_than_its_group(start_broker):
     broker = start_broker()
     broker.group(ordering="None")
     time.sleep(0.01)
     broker.topic(queues=1)
     broker.send(*({"body": str(number)} for number in range(10)))
-    assert first_offset(Member(broker, "a").pull(6)) == 6
+    assert first_offset(Member(broker, "a", start="CONSUME_FROM_TIMESTAMP").pull(6)) == 6
 
 
 def test_a_member_that_must_drop_its_queues_is_reminded_until_it_has(broker):
@@ -230,15 +170,16 @@ def test_a_group_s_retry_topic_has_a_route_and_pulls_stay_with_the_shard_s_addre
 def test_a_holder_that_could_not_read_its_offset_goes_on_from_the_progress(broker):
     member = Member(broker, "a", version=JAVA_4)
     assert member.lock()
-    member.commit(4)
+    member.handle_up_to(4)
     assert first_offset(member.pull(-1)) == 4
 
 
 def test_a_stopping_broker_answers_parked_pulls(broker):
     member = Member(broker, "a")
     assert member.lock()
+    assert first_offset(member.pull(0)) == 0
     parked = member.start_pull(10, wait=60_000)
-    member.peers()
+    member.sync()
     broker.process.terminate()
     assert "stopping" in member.connection.reply(parked).remark
 

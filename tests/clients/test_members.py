@@ -8,7 +8,7 @@ import time
 
 import pytest
 from frames import Code, read_frame
-from orders import assert_in_order, orders
+from orders import assert_in_order, orders, post
 from stock import wait_for
 
 
@@ -40,11 +40,6 @@ class Tap:
                 sink.sendall(raw)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
-
-
-def post(broker, messages):
-    broker.send(*({"key": each.key, "body": each.body.decode(), "tag": each.tag} for each in messages))
-    return messages
 
 
 def test_a_killed_java_consumer_s_queue_moves_once_its_own_lease_has_surely_ended(start_broker):
@@ -88,7 +83,7 @@ def test_members_with_different_topics_each_get_all_of_their_own(broker):
     members = [broker.consumer("java5", topic) for topic in ("orders", "refunds")]
     wait_for("both members", lambda: len(broker.report().get("members", [])) == 2)
     sent = orders(range(20))
-    broker.send(*({"key": each.key, "body": each.body.decode()} for each in sent), topic="refunds")
+    post(broker, sent, "refunds")
     post(broker, sent)
     for member in members:
         assert_in_order(sent, member)

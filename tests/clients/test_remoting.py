@@ -6,6 +6,7 @@ from datetime import datetime
 import pytest
 from frames import Code
 from orders import assert_in_order, failing, orders, wait_until_handled
+from servers import Apache
 from stock import ClientError, Message, wait_for
 
 CLIENTS = ["java4", "java5", "go"]
@@ -102,14 +103,15 @@ def test_each_broadcasting_member_gets_everything_in_order(broker, client):
 @pytest.mark.parametrize("client", ["java4", "java5"])
 def test_a_new_group_starts_where_its_client_says_unless_the_group_says_otherwise(broker, client):
     broker.topic("log", queues=1)
-    broker.group("declared", topics=["log"], start_from="Earliest")
     broker.send({"body": "old"}, topic="log")
     time.sleep(1)
     between = datetime.now().strftime("%Y%m%d%H%M%S")
     broker.send({"body": "recent"}, topic="log")
+    time.sleep(0.01)
+    broker.group("declared", topics=["log"], start_from="Latest")
     starts = {
         "last": {"consumeFromWhere": "CONSUME_FROM_LAST_OFFSET"},
-        "declared": {"consumeFromWhere": "CONSUME_FROM_LAST_OFFSET"},
+        "declared": {"consumeFromWhere": "CONSUME_FROM_FIRST_OFFSET"},
         "time": {"consumeFromWhere": "CONSUME_FROM_TIMESTAMP", "consumeTimestamp": between},
     }
     consumers = {group: broker.consumer(client, "log", group, settings=start) for group, start in starts.items()}
@@ -120,7 +122,7 @@ def test_a_new_group_starts_where_its_client_says_unless_the_group_says_otherwis
 
     wait_for("the consumers", all_have_started)
     firsts = {group: consumer.bodies()[0] for group, consumer in consumers.items()}
-    assert firsts == {"last": b"new", "declared": b"old", "time": b"recent"}
+    assert firsts == {"last": b"old", "declared": b"new", "time": b"recent"}
 
 
 @pytest.mark.apache
@@ -128,6 +130,9 @@ def test_a_new_group_starts_where_its_client_says_unless_the_group_says_otherwis
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_message_that_runs_out_of_retries_is_dead_lettered_once(broker, client, role):
     """F4. Each client and kind of listener has its own way there."""
+    if role == "orderly" and not isinstance(broker, Apache):
+        # By default the key would be parked, where Apache always goes on.
+        broker.group(retry={"on_exhausted": "DeadLetter"})
     producer = broker.producer(client)
     consumer = broker.consumer(client, role=role, handler=failing(b"poison"), settings={"maxReconsumeTimes": 2})
     sent = producer.send(Message("k", b"poison", tag="t", properties={"colour": "red"}))

@@ -22,7 +22,7 @@ import java.util.function.Function;
 /** The driver's end of the conversation with the test. tests/clients/README.md describes the lines. */
 final class Pipe {
     record Options(String role, String address, String topic, String group, String filter, String accessKey,
-            String secretKey, String namespace, boolean trace, Map<String, JsonElement> settings) {}
+            String secretKey, String namespace, boolean trace, Map<String, JsonElement> settings, List<String> moreTopics) {}
 
     record Outgoing(String topic, String key, String body, String tag, List<String> searchKeys,
             Map<String, String> properties, String mode, String selector, List<String> batch, int delayLevel,
@@ -33,14 +33,25 @@ final class Pipe {
 
     record Sent(String id, Integer queue, Long offset) {}
 
-    /** A started producer or consumer. A consumer has no {@code send}. */
-    record Client(Function<Outgoing, CompletableFuture<Sent>> send, AutoCloseable stop) {}
+    /** What an application asks of its running consumer. */
+    record Call(String name, int queue, long offset) {}
+
+    interface Callee {
+        void call(Call call) throws Exception;
+    }
+
+    /** A started producer or consumer. A consumer has no {@code send}, and only some have a {@code callee}. */
+    record Client(Function<Outgoing, CompletableFuture<Sent>> send, AutoCloseable stop, Callee callee) {
+        Client(Function<Outgoing, CompletableFuture<Sent>> send, AutoCloseable stop) {
+            this(send, stop, null);
+        }
+    }
 
     interface Starter {
         Client start(Options options) throws Exception;
     }
 
-    private record Line(long n, Outgoing send, boolean ok, boolean stop) {}
+    private record Line(long n, Outgoing send, Call call, boolean ok, boolean stop) {}
 
     private static final Gson JSON = new Gson();
     private static final PrintStream OUT =
@@ -66,6 +77,11 @@ final class Pipe {
             } else if (line.send != null) {
                 client.thenCompose(started -> started.send.apply(line.send)).whenComplete(
                         (sent, error) -> say(error == null ? Map.of("n", line.n, "sent", sent) : failure(line.n, error)));
+            } else if (line.call != null) {
+                inThread(() -> {
+                    client.join().callee.call(line.call);
+                    return null;
+                }).whenComplete((none, error) -> say(error == null ? Map.of("n", line.n) : failure(line.n, error)));
             } else {
                 HANDLING.remove(line.n).complete(line.ok);
             }

@@ -3,6 +3,7 @@ import java.util.Base64;
 import java.util.List;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executors;
+import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.function.Function;
 import org.apache.rocketmq.acl.common.AclClientRPCHook;
 import org.apache.rocketmq.acl.common.SessionCredentials;
@@ -28,6 +29,7 @@ import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
 import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByRandom;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageExt;
+import org.apache.rocketmq.common.message.MessageQueue;
 import org.apache.rocketmq.remoting.RPCHook;
 
 /** Drives the Java Remoting client, 4.9 and 5.x alike. */
@@ -42,7 +44,7 @@ final class RemotingDriver {
         Pipe.serve(arguments, options -> switch (options.role()) {
             case "producer" -> producer(options);
             case "transactional" -> transactional(options);
-            case "lite" -> litePull(options);
+            case "lite", "assigning" -> litePull(options);
             default -> push(options);
         });
     }
@@ -166,6 +168,9 @@ final class RemotingDriver {
         } else {
             consumer.subscribe(options.topic(), options.filter());
         }
+        for (String topic : options.moreTopics()) {
+            consumer.subscribe(topic, options.filter());
+        }
         if (options.role().equals("orderly")) {
             consumer.registerMessageListener((MessageListenerOrderly) (messages, context) ->
                     messages.stream().allMatch(RemotingDriver::handle)
@@ -176,16 +181,22 @@ final class RemotingDriver {
                             ? ConsumeConcurrentlyStatus.CONSUME_SUCCESS : ConsumeConcurrentlyStatus.RECONSUME_LATER);
         }
         consumer.start();
-        return new Pipe.Client(null, consumer::shutdown);
+        return new Pipe.Client(null, consumer::shutdown, unsubscribe -> consumer.unsubscribe(options.topic()));
     }
 
     private static Pipe.Client litePull(Pipe.Options options) throws Exception {
         DefaultLitePullConsumer consumer = new DefaultLitePullConsumer(options.group(), signer(options));
         configure(consumer, options);
-        consumer.subscribe(options.topic(), options.filter());
-        consumer.start();
-        Pipe.inThread(() -> {
-            while (consumer.isRunning()) {
+        if (options.role().equals("assigning")) {
+            consumer.start();
+            consumer.assign(consumer.fetchMessageQueues(options.topic()));
+        } else {
+            consumer.subscribe(options.topic(), options.filter());
+            consumer.start();
+        }
+        AtomicBoolean polls = new AtomicBoolean(true);
+        CompletableFuture<Void> polling = Pipe.inThread(() -> {
+            while (polls.get() && consumer.isRunning()) {
                 consumer.poll(200).forEach(RemotingDriver::handle);
             }
             return null;
@@ -193,7 +204,22 @@ final class RemotingDriver {
         return new Pipe.Client(null, () -> {
             consumer.commitSync();
             consumer.shutdown();
+        }, seek -> {
+            polls.set(false);
+            polling.join();
+            seekAndCommit(consumer, consumer.fetchMessageQueues(options.topic()).stream()
+                    .filter(queue -> queue.getQueueId() == seek.queue()).findFirst().orElseThrow(), seek.offset());
         });
+    }
+
+    /** A seek takes effect in the background, and until then a commit repeats the offset from before it. */
+    private static void seekAndCommit(DefaultLitePullConsumer consumer, MessageQueue queue, long offset)
+            throws MQClientException, InterruptedException {
+        consumer.seek(queue, offset);
+        do {
+            Thread.sleep(100);
+            consumer.commitSync();
+        } while (consumer.committed(queue) != offset);
     }
 
     static boolean handle(MessageExt message) {

@@ -12,6 +12,7 @@ import (
 // Options say which client to start.
 type Options struct {
 	Role, Address, Topic, Group, Filter, AccessKey, SecretKey, Namespace string
+	MoreTopics                                                           []string
 	Trace                                                                bool
 	Settings                                                             struct {
 		MaxReconsumeTimes                            *int32

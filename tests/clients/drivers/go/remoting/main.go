@@ -105,7 +105,10 @@ func startConsumer(options pipe.Options) (pipe.Client, error) {
 	if err != nil {
 		return pipe.Client{}, err
 	}
-	err = client.Subscribe(options.Topic, consumer.MessageSelector{Type: consumer.TAG, Expression: options.Filter}, listen)
+	selector := consumer.MessageSelector{Type: consumer.TAG, Expression: options.Filter}
+	for _, topic := range append(options.MoreTopics, options.Topic) {
+		err = errors.Join(err, client.Subscribe(topic, selector, listen))
+	}
 	return pipe.Client{Stop: client.Shutdown}, errors.Join(err, client.Start())
 }
 
