@@ -20,13 +20,24 @@ def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=1, help="what chooses those events")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes minutes, so it starts before the others")
+
+
 def client_of(test) -> str:
     return test.callspec.params.get("client", "java5") if hasattr(test, "callspec") else "java5"
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--apache"):
         items[:] = [test for test in items if test.get_closest_marker("apache") and client_of(test) in JAVA_MAINS]
+    # Each worker begins with an equal stretch of the tests. The longest go first in theirs, so that none ends the run.
+    stretch = len(items) // getattr(config, "workerinput", {}).get("workercount", 1)
+    longest = [test for test in items if test.get_closest_marker("long")]
+    items[:] = [test for test in items if test not in longest]
+    for worker, test in enumerate(longest):
+        items.insert(worker * stretch, test)
 
 
 @pytest.hookimpl(tryfirst=True)

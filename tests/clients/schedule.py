@@ -47,7 +47,7 @@ def plan(seed: int, count: int) -> list[list[str]]:
     weights = [weight for weight, _ in EVENTS.values()]
     events = [*EVENTS, *chance.choices(list(EVENTS), weights, k=max(0, count - len(EVENTS)))][:count]
     chance.shuffle(events)
-    shares = [[] for _ in range(min(MAX_GROUPS, math.ceil(count / 4)))]
+    shares = [[] for _ in range(min(MAX_GROUPS, math.ceil(count / 3)))]
     for event in events:
         min(shares, key=lambda share: sum(EVENTS[each][1] for each in share)).append(event)
     return shares
@@ -134,8 +134,7 @@ class Group:
         self.hanging: dict[bytes, threading.Event] = {}
 
     def run(self):
-        for _ in range(self.size):
-            self.start_member()
+        self.start_members(self.size)
         self.catch_up()
         for event in self.share:
             self.begun.append((time.time(), event))
@@ -230,7 +229,7 @@ class Group:
         with self.hung_handler() as pay:
             self.note(Kind.HANDOVER)
             self.members.pop(self.member_with(pay)[0]).kill()
-        self.start_member()
+        self.start_members(1)
 
     def restart_broker(self):
         with self.schedule.up:
@@ -241,7 +240,7 @@ class Group:
     def deploy(self):
         """Each member in turn is shut down, once its replacement has joined."""
         for old in list(self.members):
-            self.start_member()
+            self.start_members(1)
             self.note(Kind.HANDOVER)
             self.members.pop(old).stop()
 
@@ -262,7 +261,13 @@ class Group:
         time.sleep(0.005)
         return handling.message.body not in self.failing
 
-    def start_member(self):
+    def start_members(self, count: int):
+        names = [self.launch() for _ in range(count)]
+        for name in names:
+            self.members[name].ready()
+        self.wait_for("new members", lambda: all(name in str(self.report()["members"]) for name in names))
+
+    def launch(self) -> str:
         name = f"member-{len(self.started):03}"
         # Without the wait, Java unlocks at shutdown while its listeners still run.
         settings = {"instanceName": f"{self.name}-{name}", "awaitTerminationMillisWhenShutdown": 10_000}
@@ -274,8 +279,7 @@ class Group:
         )
         self.started.append(member)
         self.members[name] = member
-        member.ready()
-        self.wait_for("the new member", lambda: any(name in each["name"] for each in self.report()["members"]))
+        return name
 
     def order(self, mark) -> Sent:
         """Sends an order for a key that is not parked, and returns its "pay". `mark` gets that body beforehand."""

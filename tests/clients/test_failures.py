@@ -63,7 +63,7 @@ def test_go_runs_one_loop_on_a_queue_after_an_operator_has_moved_it(one_queue, c
         wait_for("the report", lambda: one_queue.report().get("stuck"))
         one_queue.orderly("group", "skip", "billing", "--topic=orders", "--queue=0", "--offset=0")
     else:
-        wait_for("the commit", lambda: consumer.ready().handlings and one_queue.lag() == 0)
+        wait_for("both messages", lambda: b"second" in consumer.bodies())
         one_queue.orderly("group", "reset", "billing", "--to-earliest")
 
     # A second loop would begin after a pause of 10 s and the next rebalance, which comes every 20 s.
