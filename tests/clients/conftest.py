@@ -106,3 +106,21 @@ def shards(start_broker):
         broker.native(Code.SET_SHARDS, shards=[{"address": each.remoting} for each in brokers])
         broker.topic(placement=[{"shard": 0, "queues": 3}, {"shard": 1, "queues": 4}])
     return brokers
+
+
+@pytest.fixture
+def replicas(start_broker):
+    """The leader, then its two followers."""
+    flags = "--peers", "127.0.0.1{}", "--replicas", "3", "--ordinal"
+    brokers = [start_broker(*flags, str(ordinal), host=f"127.0.0.1{ordinal}") for ordinal in range(3)]
+
+    def settled():
+        try:
+            found = brokers[0].native(Code.DESCRIBE, topics=[], groups=[])["replicas"]
+        except ConnectionError:
+            return None
+        return sum(replica["voter"] and replica["in_sync"] for replica in found) == 3 and found
+
+    leader = next(replica["ordinal"] for replica in wait_for("three replicas", settled) if replica["leader"])
+    brokers[0].topic()
+    return [brokers.pop(leader), *brokers]
