@@ -17,6 +17,7 @@ class Code(IntEnum):
     PULL = 11
     QUERY_PROGRESS = 14
     COMMIT = 15
+    SEARCH_OFFSET = 29
     MAX_OFFSET = 30
     HEARTBEAT = 34
     UNREGISTER = 35
@@ -60,11 +61,21 @@ def read_frame(stream) -> tuple[bytes, Frame] | None:
 
 
 class Connection:
-    """`requests` collects what the broker asked of us. `user` is an access key and its secret."""
+    """`requests` collects what the broker asked of us. `user` is an access key and its secret.
 
-    def __init__(self, address: str, language: str = "JAVA", version: int = 479, user: tuple[str, str] | None = None):
+    `source` is the loopback address to connect from, for a caller that stands for another host.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        language: str = "JAVA",
+        version: int = 479,
+        user: tuple[str, str] | None = None,
+        source: str = "",
+    ):
         host, port = address.split(":")
-        self.socket = socket.create_connection((host, int(port)), PATIENCE)
+        self.socket = socket.create_connection((host, int(port)), PATIENCE, (source, 0))
         self.requests: list[Frame] = []
         self._stream = self.socket.makefile("rb")
         self._sender = {"language": language, "version": version}

@@ -391,7 +391,7 @@ class Group:
         return next((each["why"] for each in listed), None)
 
     def progress(self, topic: str, queue: int) -> int:
-        """Where a new holder of the queue would begin."""
-        with self.schedule.up, Connection(self.broker.remoting) as connection:
+        """Where a new holder of the queue would begin. It is asked from another host than the members'."""
+        with self.schedule.up, Connection(self.broker.remoting, source="127.0.0.2") as connection:
             answer = connection.call(Code.QUERY_PROGRESS, consumerGroup=self.name, topic=topic, queueId=queue)
         return int(answer.fields.get("offset", 0))

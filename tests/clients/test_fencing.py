@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from bare import JAVA_4, PLACE, Member, first_offset, moved_to, records
+from bare import JAVA_4, PLACE, Member, bodies, first_offset, moved_to, records
 from frames import Code
 from stock import wait_for
 
@@ -109,7 +109,7 @@ def test_a_holder_that_read_its_offset_before_its_lock_is_moved_forward(broker):
 
 
 def test_a_redrive_between_two_locks_is_not_undone_by_the_offset_that_the_client_remembers(broker):
-    broker.group()
+    broker.group(retry={"on_exhausted": "DeadLetter"})
     member = Member(broker, "a")
     assert member.lock()
     position = records(member.pull(0))[0].position
@@ -131,9 +131,13 @@ def test_an_offset_from_a_deleted_topic_skips_nothing_in_the_new_one_of_its_name
     broker.orderly("delete", "topic", "orders", "--force")
     broker.topic(queues=1)
     broker.send(*({"body": "new"} for _ in range(messages)))
-    assert not orderly or member.lock()
-    assert moved_to(member.pull(6, commit=6)) == 0
-    assert first_offset(member.pull(0)) == 0
+    if orderly:
+        assert not member.lock()
+        assert first_offset(member.pull(6, commit=6)) is None
+        assert first_offset(member.take()) == 0
+    else:
+        assert moved_to(member.pull(6, commit=6)) == 0
+        assert first_offset(member.pull(0)) == 0
 
 
 def test_a_client_that_starts_from_a_time_chooses_its_own_offset_in_a_topic_that_is_newer_than_its_group(start_broker):
@@ -141,16 +145,23 @@ def test_a_client_that_starts_from_a_time_chooses_its_own_offset_in_a_topic_that
     broker.group(ordering="None")
     time.sleep(0.01)
     broker.topic(queues=1)
-    broker.send(*({"body": str(number)} for number in range(10)))
-    assert first_offset(Member(broker, "a", start="CONSUME_FROM_TIMESTAMP").pull(6)) == 6
+    broker.send({"body": "early"})
+    time.sleep(0.01)
+    between = int(time.time() * 1000)
+    broker.send({"body": "late"})
+    member = Member(broker, "a", start="CONSUME_FROM_TIMESTAMP")
+    found = member.connection.call(Code.SEARCH_OFFSET, topic="orders", queueId=0, timestamp=between)
+    assert bodies(member.pull(int(found.fields["offset"]))) == ["late"]
 
 
 def test_a_member_that_must_drop_its_queues_is_reminded_until_it_has(broker):
     member = Member(broker, "a")
-    assert member.lock()
+    assert first_offset(member.take()) == 0
     broker.orderly("group", "reset", "billing", "--to-latest")
     member.connection.requests.clear()
-    wait_for("reminders", lambda: member.progress() == 10 and len(member.connection.requests) >= 3)
+    wait_for("reminders", lambda: member.sync() or len(member.connection.requests) >= 3)
+    assert first_offset(member.take()) is None
+    assert member.progress() == 10
 
 
 def test_a_question_about_progress_is_never_answered_with_an_error_that_java_4_would_take_for_none(broker):

@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from bare import PLACE, Member
 from frames import Code
 from stock import wait_for
 
@@ -47,6 +48,19 @@ def test_a_question_about_progress_adds_no_topic_to_a_group(broker):
     broker.connect().call(Code.QUERY_PROGRESS, consumerGroup="billing", topic="orders", queueId=0)
     assert broker.report()["config"]["topics"] == ["refunds"]
     assert_nothing_else_holds_retention(broker)
+
+
+def test_questions_about_progress_from_a_dead_member_s_host_do_not_keep_it_in_the_group(broker):
+    dead, survivor, monitor = Member(broker, "a"), Member(broker, "b"), broker.connect()
+    dead.take()
+    dead.connection.close()
+
+    def has_left():
+        monitor.call(Code.QUERY_PROGRESS, **PLACE)
+        survivor.heartbeat()
+        return survivor.peers() == ["b"]
+
+    wait_for("the dead member to leave", has_left)
 
 
 def test_a_refused_join_adds_no_topic_to_a_group(broker):
