@@ -26,17 +26,23 @@ def wait_until_shared(broker, *consumers):
     wait_for("the consumers to share the queues", is_shared)
 
 
-def test_concurrent_listeners_share_a_topic_while_a_deploy_adds_another(broker):
+def test_concurrent_listeners_handle_each_message_once_while_a_deploy_adds_a_topic(broker):
     broker.topic("refunds")
-    old = broker.consumer("java5", role="concurrent")
-    new = broker.consumer("java5", role="concurrent", moreTopics=["refunds"])
-    wait_until_shared(broker, old, new)
+    sent = []
 
-    sent, refunds = post(broker, orders(range(20))), post(broker, orders(range(20, 40)), "refunds")
-    wait_until_handled(sent + refunds, old, new)
-    wait_for("the commits", lambda: broker.lag() == 0)
-    handled = [body for body in old.bodies() + new.bodies() if body.startswith(b"order")]
-    assert sorted(handled) == sorted(message.body for message in sent + refunds)
+    def send_and_wait(numbers, topic, *consumers):
+        sent.extend(post(broker, orders(numbers), topic))
+        wait_until_handled(sent, *consumers)
+        wait_for("the commits", lambda: broker.lag() == 0)
+
+    old = broker.consumer("java5", role="concurrent")
+    send_and_wait(range(10), "orders", old)
+    new = broker.consumer("java5", role="concurrent", moreTopics=["refunds"])
+    send_and_wait(range(10, 20), "refunds", old, new)
+    send_and_wait(range(20, 30), "orders", old, new)
+    old.stop()
+    send_and_wait(range(30, 40), "orders", old, new)
+    assert sorted(old.bodies() + new.bodies()) == sorted(message.body for message in sent)
 
 
 def test_a_retry_reaches_only_a_listener_of_its_own_topic(broker):

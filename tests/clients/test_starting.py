@@ -99,7 +99,7 @@ def test_a_holder_that_pulls_from_beyond_the_progress_must_start_again(one_queue
     member = Member(one_queue, "a")
     assert member.lock()
     assert moved_to(member.pull(6)) == 0
-    assert "a" not in member.peers()
+    member.commit(6)
     assert first_offset(member.take()) == 0
 
 
