@@ -83,6 +83,18 @@ def test_a_commit_just_after_the_unlock_counts_until_another_holds_the_queue(bro
     assert successor.progress() == 5
 
 
+@pytest.mark.parametrize("orderly", [True, False], ids=["orderly", "concurrent"])
+def test_a_commit_just_after_the_member_has_left_counts(broker, orderly):
+    """At shutdown, Java 5's request to leave overtakes its last commits."""
+    leaving = Member(broker, "a")
+    assert first_offset(leaving.take() if orderly else leaving.pull(0)) == 0
+    if orderly:
+        leaving.unlock()
+    leaving.connection.call(Code.UNREGISTER, clientID="a", consumerGroup="billing")
+    leaving.commit(5)
+    assert Member(broker, "b").progress() == 5
+
+
 def test_java_4_s_late_unlock_does_not_free_a_queue_that_it_has_taken_again(broker):
     holder, other = Member(broker, "a", version=JAVA_4), Member(broker, "b")
     for _ in range(3):
