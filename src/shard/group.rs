@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
 };
 
 use rustc_hash::FxHashMap;
@@ -60,6 +60,8 @@ pub(super) struct LiveGroup {
     pub broadcasting_since: Option<Millis>,
     /// Until when a declared group that has gone over to broadcasting starts new members at its shared progress.
     pub shared_until: Millis,
+    /// The hosts from which a client that is no member has asked for a member's queue, and until when that counts.
+    pub strangers: FxHashMap<IpAddr, Millis>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -189,8 +191,9 @@ impl Group {
         for (id, member) in &self.members {
             let patience = if member.stock().is_some() { SILENCE_LIMIT } else { member.lease };
             let polling_until = member.subscriptions.keys().map(|topic| (topic.clone(), now + FILTER_GRACE)).collect();
-            let live =
+            let mut live =
                 LiveMember { expires_at: now + patience, served_at: now, polling_until, ..LiveMember::default() };
+            live.stock.doubt_unlocks(now);
             self.live.members.insert(*id, live);
         }
         self.lanes.values_mut().for_each(|lane| lane.renew_all(now));

@@ -116,17 +116,25 @@ impl Turn<'_> {
         let id = self.state.group_id(group).ok()?;
         let found = &self.state.groups[&id];
         let lane = found.lanes.get(&self.existing_queue(queue).ok()??)?;
-        let is_away = |member: &MemberId| {
-            found.members[member].stock().is_some()
-                && found.members[member].address.ip() == address.ip()
-                && !self.is_connected(id, *member)
-        };
+        let (host, now) = (address.ip(), self.now.steady);
         // Without a lock, the caller may as well be a client with other topics, or one whose filter was refused.
         let is_plain = names::retry_group(&queue.topic).is_none() && self.live.refusals.latest(group).is_none();
-        let readers = lane.in_step.iter().rev().copied().filter(|_| is_plain);
-        let member = lane.holder().into_iter().chain(readers).find(is_away)?;
-        let client_id = &self.stock_of(id, member).client_id;
-        if self.lapsed_on_host(group, address).any(|other| other != client_id) {
+        let readers = lane.holder().into_iter().chain(lane.in_step.iter().rev().copied().filter(|_| is_plain));
+        let is_local =
+            |member: &MemberId| found.members[member].stock().is_some() && found.members[member].address.ip() == host;
+        let local: Vec<_> = readers.filter(is_local).collect();
+        let Some(member) = local.iter().copied().find(|member| !self.is_connected(id, *member)) else {
+            if !local.is_empty() {
+                let strangers = &mut self.state.group_mut(id).live.strangers;
+                strangers.retain(|_, until| *until > now);
+                strangers.insert(host, now + SILENCE_LIMIT);
+            }
+            return None;
+        };
+        let pulls_unlocked = |other: MemberId| !self.stock_of(id, other).orderly && !self.is_connected(id, other);
+        if found.live.strangers.get(&host).is_some_and(|until| *until > now)
+            || self.shares_host(id, member, |other| lane.lease.is_some() && pulls_unlocked(other))
+        {
             return None;
         }
         let until = self.now.steady + SILENCE_LIMIT / 2;
@@ -140,6 +148,16 @@ impl Turn<'_> {
         let lapses = self.state.lapses.range((group.to_owned(), String::new())..);
         let lapses = lapses.take_while(move |((lapsed_in, _), _)| lapsed_in == group);
         lapses.filter(move |(_, lapse)| lapse.host == address.ip()).map(|((_, client_id), _)| client_id)
+    }
+
+    /// Whether a member's host also has a client whose lock has lapsed, or another stock member that `counts`.
+    pub(super) fn shares_host(&self, id: GroupId, member: MemberId, counts: impl Fn(MemberId) -> bool) -> bool {
+        let (group, client_id) = (&self.state.groups[&id], &self.stock_of(id, member).client_id);
+        let address = group.members[&member].address;
+        self.lapsed_on_host(&group.config.name, address).any(|other| other != client_id)
+            || group.members.iter().any(|(&other, found)| {
+                other != member && found.stock().is_some() && found.address.ip() == address.ip() && counts(other)
+            })
     }
 
     /// Records a member as present, changed by `change`, and tells the others if that alters their shares.

@@ -50,7 +50,7 @@ impl Listener {
         let (group, from) = (GROUP.into(), first_queue());
         let pull =
             Pull { group, from, offset, max_messages: 32, max_bytes: u64::MAX, filter, lite: false, tenure: None };
-        shard.turn().stock_pull(&pull, self.caller).map(|pulled| pulled.messages.len())
+        shard.turn().stock_pull(&pull, self.caller).and_then(Pulled::into_answer).map(|pulled| pulled.messages.len())
     }
 
     fn pull(self, shard: &mut Shard, offset: Offset) -> Result<usize> {
@@ -125,7 +125,77 @@ fn neither_a_tool_nor_a_refused_client_is_taken_for_a_member_on_its_host_that_is
     member.commit(&mut shard, 1);
     member.disconnect(&mut shard);
     assert_eq!(unknown.pull_with(&mut shard, 0, Some(TagFilter::default())), Ok(2), "a tool sees what is settled too");
-    assert_eq!(unknown.pull(&mut shard, 0), Ok(1));
+    assert_eq!(unknown.pull(&mut shard, 1), Ok(1));
+    assert!(shard.turn().stock_commit(GROUP, &first_queue(), 2, unknown.caller).is_err());
     assert!(refused.heartbeat(&mut shard, "pay").is_err());
-    assert!(unknown.pull(&mut shard, 0).is_err());
+    assert!(unknown.pull(&mut shard, 1).is_err());
+}
+
+#[test]
+fn a_stranger_on_the_holders_host_does_not_inherit_its_lease() {
+    let mut shard = Shard::with_group(|_| ());
+    let (holder, stranger) = (Listener::new("holder", Language::Java, 2), Listener::new("", Language::Java, 3));
+    shard.send("a1 a2");
+    holder.take_queue(&mut shard);
+    assert_eq!(holder.pull(&mut shard, 0), Ok(2));
+    assert!(stranger.pull(&mut shard, 1).is_err());
+    holder.disconnect(&mut shard);
+    assert!(stranger.pull(&mut shard, 1).is_err());
+}
+
+#[test]
+fn a_send_back_that_may_come_from_a_neighbour_settles_nothing_before_it() {
+    let mut shard = Shard::with_group(|_| ());
+    let (holder, neighbour) = (Listener::new("holder", Language::Go, 2), Listener::new("neighbour", Language::Go, 3));
+    shard.send("a1 b1");
+    holder.take_queue(&mut shard);
+    neighbour.heartbeat(&mut shard, "*").unwrap();
+    assert_eq!(holder.pull(&mut shard, 0), Ok(2));
+    let second = (shard.leader.state().queue_id(TOPIC, 0).unwrap(), 1);
+    assert!(shard.turn().stock_send_back(GROUP, second, (-1, 0), ADDRESS).is_err());
+    holder.commit(&mut shard, 1);
+    assert_eq!(shard.turn().stock_send_back(GROUP, second, (-1, 0), ADDRESS), Ok(()));
+}
+
+#[test]
+fn a_new_leader_does_not_let_java_4s_late_unlock_end_a_later_tenure() {
+    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, 2));
+    shard.send("a1");
+    for _ in 0..2 {
+        java.take_queue(&mut shard);
+        assert_eq!(java.pull(&mut shard, 0), Ok(1));
+    }
+    shard.fail_over();
+    shard.wait(20_000);
+    shard.turn().stock_unlock(GROUP, java.name, java.caller.address, true, &[first_queue()]);
+    assert_eq!(shard.group().queues[0].holder.as_deref(), Some("java"));
+}
+
+#[test]
+fn the_last_pull_of_a_dropped_loop_gets_no_offset_past_unfinished_messages() {
+    let (mut shard, go) = (Shard::with_group(|_| ()), Listener::new("go", Language::Go, 2));
+    shard.send("a1 a2");
+    go.take_queue(&mut shard);
+    assert_eq!(go.pull(&mut shard, 0), Ok(2));
+    assert!(go.pull(&mut shard, 2).is_err());
+    shard.wait(5_000);
+    assert_eq!(go.pull(&mut shard, 2), Ok(0));
+}
+
+#[test]
+fn a_message_behind_a_redriven_one_is_not_taken_for_given_up() {
+    use crate::{
+        model::OnExhausted,
+        wire::admin::{Resolution, ResolveDeadLetters},
+    };
+    let mut shard = Shard::with_group(|group| group.retry.on_exhausted = OnExhausted::DeadLetter);
+    let go = Listener::new("go", Language::Go, 2);
+    shard.send("a1 a2");
+    go.take_queue(&mut shard);
+    assert_eq!(go.pull(&mut shard, 0), Ok(2));
+    let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
+    assert_eq!(shard.turn().stock_send_back(GROUP, (queue, 0), (-1, 0), ADDRESS), Ok(()));
+    let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+    shard.turn().resolve_dead_letters(&redrive).unwrap();
+    assert!(shard.turn().stock_send_back(GROUP, (queue, 1), (-1, 0), ADDRESS).is_err());
 }

@@ -5,7 +5,9 @@ use std::fmt::Display;
 use super::{Call, Reply, Result, respond};
 use crate::{
     fields,
-    model::{Message, MessageId, Properties, QueueNumber, Refusal, RefusalKind::Busy, names, properties, unix_millis},
+    model::{
+        Message, MessageId, Properties, QueueNumber, Refusal, RefusalKind::Busy, limits, names, properties, unix_millis,
+    },
     server::remoting::Way,
     shard::{Producer, SLOW_ANSWER, Turn},
     wire::{
@@ -60,6 +62,11 @@ fn messages(call: &Call<'_>, header: &Header<'_>) -> Result<Vec<(QueueNumber, Me
         true => decode_batch(shared.body.clone(), &shared)?.into_iter().map(|message| (0, message)).collect(),
         false => vec![(0, shared)],
     };
+    let mut inflated = 0;
+    for (_, message) in &messages {
+        inflated += message.inflated_size()?;
+        Refusal::past_limit("bytes in a send once it is inflated", inflated, limits::FRAME_BYTES)?;
+    }
     for (at, (_, message)) in messages.iter_mut().enumerate().filter(|(_, (_, message))| message.id().is_none()) {
         let request = || {
             format!(

@@ -42,6 +42,7 @@ impl StockClient {
             let (client_id, library, start) = (self.name.clone(), self.library, self.start);
             let subscriptions: BTreeMap<_, _> =
                 self.release.topics.iter().map(|topic| ((*topic).to_owned(), self.filter.clone())).collect();
+            let process = self.net.process.clone();
             let serve = async move |session: &Session| {
                 let address = session.connection.address;
                 let consumer = StockConsumer {
@@ -55,6 +56,7 @@ impl StockClient {
                 let ((joined, is_member), taken) = session
                     .turn(|turn| (turn.stock_heartbeat(consumer), turn.stock_library(GROUP, &client_id).is_some()))?;
                 assert!(is_member || !taken.wrote, "a refused heartbeat was logged");
+                process.troubled.set(process.troubled.get() || (is_member && joined.is_err()));
                 trace!("{client_id} sends a heartbeat from {address}: {joined:?}");
                 session.ask(|_| ()).await?;
                 if matches!(joined, Err(Refusal { kind: Busy, .. })) && agree(session).await? {
@@ -150,12 +152,13 @@ impl StockClient {
             let mut pull =
                 Pull { group, from, offset, max_messages, max_bytes, filter: None, lite: false, tenure: None };
             let mut attempt = |turn: &mut Turn<'_>| match turn.stock_pull(&pull, caller) {
-                Ok(Pulled { queue, messages, next, moved, token, tenure, .. }) => {
+                Ok(pulled) => {
+                    let Pulled { queue, messages, next, moved, token, tenure, .. } = pulled.clone();
                     let waits = messages.is_empty() && !moved && next < offset + SCAN_BUDGET / 2;
                     pull.tenure = if waits { tenure } else { pull.tenure };
                     let read = |(offset, _)| Delivery::read(turn, &session.world, (queue, offset), token);
                     let fetched = Fetched { deliveries: messages.into_iter().map(read).collect(), next, moved };
-                    (Ok(fetched), waits.then_some([Interest::Terms, Interest::Queue(queue)]))
+                    (pulled.into_answer().map(|_| fetched), waits.then_some([Interest::Terms, Interest::Queue(queue)]))
                 }
                 Err(refusal) => (Err(refusal), None),
             };
