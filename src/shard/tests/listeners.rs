@@ -1,5 +1,8 @@
 //! Stock listeners in the tight corners that the model has led them into.
 
+mod changes;
+mod pull_consumers;
+
 use super::*;
 use crate::model::{Language, TagFilter};
 
@@ -64,6 +67,18 @@ impl Listener {
     fn disconnect(self, shard: &mut Shard) {
         shard.turn().stock_disconnected([GROUP], self.caller.address);
     }
+}
+
+/// What `orderly query` shows for each message.
+fn standings(shard: &mut Shard) -> String {
+    let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
+    let entries: Vec<_> = (0..).zip(shard.log.entries(queue, 0..Offset::MAX, 0).unwrap()).collect();
+    let messages = shard.log.queues[&queue].iter().map(|(_, stored)| stored.clone()).collect();
+    let shown = |found: crate::wire::admin::Found| match &found.passed[..] {
+        [(_, why)] => format!("{why:?}"),
+        _ => format!("{:?}", found.groups[0].1),
+    };
+    shard.turn().standings(queue, &entries, messages).unwrap().into_iter().map(shown).collect::<Vec<_>>().join(" ")
 }
 
 fn lag(shard: &mut Shard) -> u64 {

@@ -1,0 +1,113 @@
+//! Which of a pull consumer's offsets are seeks.
+
+use super::*;
+use crate::{
+    model::{Ordering, Start},
+    wire::admin::{DeleteGroup, DeleteTopic, Reset},
+};
+
+/// A lite pull consumer that assigns itself the queue.
+#[derive(Clone, Copy)]
+struct Lite(Listener, &'static str);
+
+impl Lite {
+    fn new(port: u16, filter: &'static str) -> Self {
+        let mut listener = Listener::new("", Language::Java, port);
+        listener.caller.library.pulls = true;
+        Self(listener, filter)
+    }
+
+    /// Where it goes on.
+    fn pull(self, shard: &mut Shard, offset: Offset) -> Offset {
+        let (group, from, filter) = (GROUP.into(), first_queue(), TagFilter::parse(self.1).ok());
+        let pull = Pull { group, from, offset, max_messages: 2, max_bytes: u64::MAX, filter, lite: true, tenure: None };
+        shard.turn().stock_pull(&pull, self.0.caller).unwrap().next
+    }
+
+    /// Handles the first two messages.
+    fn begin(self, shard: &mut Shard) -> Self {
+        assert_eq!((self.0.progress(shard), self.pull(shard, 0)), (0, 2));
+        self.0.commit(shard, 2);
+        self
+    }
+}
+
+fn unordered() -> Shard {
+    let mut shard = Shard::with_group(|group| group.ordering = Ordering::None);
+    shard.send("a1 a2 a3 a4");
+    shard
+}
+
+fn reset(shard: &mut Shard, to: Start) {
+    shard.turn().reset(Reset { group: GROUP.into(), topic: None, queue: None, to }).unwrap();
+}
+
+#[test]
+fn its_pulls_make_no_group_and_count_as_handled_once_it_commits() {
+    let (mut shard, lite) = (Shard::new(|_| ()), Lite::new(2, "*"));
+    shard.send("a1 a2 a3");
+    assert_eq!((lite.0.progress(&mut shard), lite.pull(&mut shard, 0)), (0, 2));
+    assert_eq!(shard.report().groups, []);
+    lite.0.commit(&mut shard, 3);
+    assert_eq!(standings(&mut shard), "Done Done Seek");
+}
+
+#[test]
+fn its_commit_is_refused_if_it_has_pulled_with_another_filter_than_the_group_s() {
+    let (mut shard, lite) = (unordered(), Lite::new(2, "ship"));
+    Listener::new("java", Language::Java, 3).heartbeat(&mut shard, "pay").unwrap();
+    assert_eq!(lite.pull(&mut shard, 0), 4);
+    assert!(shard.turn().stock_commit(GROUP, &first_queue(), 4, lite.0.caller).is_err());
+    assert_eq!(lag(&mut shard), 4);
+}
+
+#[test]
+fn a_commit_that_it_repeats_undoes_no_reset_even_under_a_new_leader() {
+    for (to, progress) in [(Start::Latest, 4), (Start::Earliest, 0)] {
+        let mut shard = unordered();
+        let lite = Lite::new(2, "*").begin(&mut shard);
+        assert_eq!(lite.pull(&mut shard, 2), 4);
+        lite.0.commit(&mut shard, 3);
+        reset(&mut shard, to);
+        assert_eq!(lite.pull(&mut shard, 4), progress);
+        lite.pull(&mut shard, progress);
+        for lite in [lite, Lite::new(3, "*")] {
+            lite.0.commit(&mut shard, 3);
+            lite.0.commit(&mut shard, 3);
+            assert_eq!(lag(&mut shard), 4 - progress, "{to:?}");
+            shard.fail_over();
+        }
+    }
+}
+
+#[test]
+fn it_may_seek_again_once_it_has_followed_a_reset() {
+    let mut shard = unordered();
+    let lite = Lite::new(2, "*").begin(&mut shard);
+    reset(&mut shard, Start::Earliest);
+    assert_eq!([2, 0, 3].map(|offset| lite.pull(&mut shard, offset)), [0, 2, 4]);
+    lite.0.commit(&mut shard, 4);
+    assert_eq!(lag(&mut shard), 0);
+}
+
+#[test]
+fn the_progress_that_it_was_told_is_no_seek_when_others_have_gone_on() {
+    let (mut shard, late) = (unordered(), Lite::new(3, "*"));
+    assert_eq!(late.0.progress(&mut shard), 0);
+    Lite::new(2, "*").begin(&mut shard);
+    late.0.commit(&mut shard, 0);
+    assert_eq!(lag(&mut shard), 2);
+}
+
+#[test]
+fn its_offset_passes_nothing_when_group_and_topic_are_both_made_anew() {
+    let mut shard = unordered();
+    let lite = Lite::new(2, "*").begin(&mut shard);
+    shard.turn().delete_group(DeleteGroup { name: GROUP.into(), owner: None }).unwrap();
+    shard.turn().delete_topic(DeleteTopic { name: TOPIC.into(), owner: None }).unwrap();
+    shard.turn().declare_topic(DeclareTopic { config: TopicConfig::new(TOPIC, 1), replacing: None }).unwrap();
+    shard.send("b1 b2 b3 b4");
+    assert_eq!(lite.pull(&mut shard, 2), 4);
+    lite.0.commit(&mut shard, 4);
+    assert_eq!((lag(&mut shard), lite.pull(&mut shard, 4)), (4, 0));
+}
