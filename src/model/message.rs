@@ -68,10 +68,21 @@ impl Message {
         Ok(plain.into())
     }
 
-    /// Whether the body is marked as compressed and does not begin as its codec's output does. Inflating all of it would
-    /// cost several times what delivering it does.
+    /// Whether the body is marked as compressed and does not begin as its codec's output does.
     pub fn is_falsely_compressed(&self) -> bool {
         self.system_flag & Self::COMPRESSED != 0 && self.inflater().and_then(|mut plain| plain.read(&mut [0])).is_err()
+    }
+
+    /// The bytes that the body inflates to, up to one past the limit. It refuses a body that breaks off, since Java drops
+    /// such a message and the rest of its pull without a word.
+    pub fn inflated_size(&self) -> Result<usize, Refusal> {
+        if self.system_flag & Self::COMPRESSED == 0 || self.is_falsely_compressed() {
+            return Ok(self.body.len());
+        }
+        let size = self.inflater().and_then(|mut plain| io::copy(&mut plain, &mut io::sink()));
+        size.map(|size| size as usize).map_err(|error| {
+            Refusal::invalid(format!("the body is compressed, and is cut short or damaged ({error}); compress it anew"))
+        })
     }
 
     /// Ends one byte past the limit.

@@ -16,15 +16,28 @@ CLONE_NEWNET = 0x4000_0000
 
 def pytest_addoption(parser):
     parser.addoption("--apache", action="store_true", help="run the Java tests against Apache RocketMQ instead")
+    parser.addoption("--events", type=int, default=11, help="how many events each client's random schedule has")
+    parser.addoption("--seed", type=int, default=1, help="what chooses those events")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes minutes, so it starts before the others")
 
 
 def client_of(test) -> str:
     return test.callspec.params.get("client", "java5") if hasattr(test, "callspec") else "java5"
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--apache"):
         items[:] = [test for test in items if test.get_closest_marker("apache") and client_of(test) in JAVA_MAINS]
+    # Each worker begins with an equal stretch of the tests. The longest go first in theirs, so that none ends the run.
+    stretch = len(items) // getattr(config, "workerinput", {}).get("workercount", 1)
+    longest = [test for test in items if test.get_closest_marker("long")]
+    items[:] = [test for test in items if test not in longest]
+    for worker, test in enumerate(longest):
+        items.insert(worker * stretch, test)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -75,6 +88,24 @@ def broker(request, tmp_path, start_broker):
         broker = start_broker("--delay-levels", ",".join(DELAY_LEVELS))
     broker.topic()
     return broker
+
+
+@pytest.fixture
+def one_queue(start_broker):
+    """A broker whose topic `orders` has one queue."""
+    broker = start_broker()
+    broker.topic(queues=1)
+    return broker
+
+
+@pytest.fixture
+def shards(start_broker):
+    """Two shards, with three and four of the topic's queues."""
+    brokers = [start_broker("--shard", str(number), host=f"127.0.0.{number + 1}") for number in range(2)]
+    for broker in brokers:
+        broker.native(Code.SET_SHARDS, shards=[{"address": each.remoting} for each in brokers])
+        broker.topic(placement=[{"shard": 0, "queues": 3}, {"shard": 1, "queues": 4}])
+    return brokers
 
 
 @pytest.fixture

@@ -147,11 +147,12 @@ def test_an_empty_body_is_refused_by_every_protocol(broker):
 def test_a_compressed_body_that_is_empty_or_broken_stops_and_hides_nothing(broker, client):
     """The first is also the form in which an empty body from an older version is delivered."""
     connection, cut = broker.connect(), zlib.compress(bytes(9_000))[:-6]
-    for body, compressed in (zlib.compress(b""), 1), (b"plain", 1), (cut, 1), (b"after", 0):
+    for body, compressed in (zlib.compress(b""), 1), (b"plain", 1), (b"after", 0):
         assert connection.send(body, f=compressed).code == 0
+        assert "cut short" in connection.send(cut, f=1).remark
     consumer = broker.consumer(client)
     wait_for("the last message", lambda: b"after" in consumer.bodies())
-    assert consumer.bodies() == [b"", b"plain", cut, b"after"]
+    assert consumer.bodies() == [b"", b"plain", b"after"]
 
 
 @pytest.mark.parametrize("client", GRPC)

@@ -4,13 +4,12 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use super::{LiveStock, Pull, Stock, StockCaller, StockQueue};
+use super::{LiveStock, Stock, StockCaller, StockQueue};
 use crate::{
     model::{Millis, Start, names},
     shard::{
         Change, Library, Turn,
         group::{GroupId, Member, MemberId, Role},
-        lane::LaneId,
     },
 };
 
@@ -144,24 +143,11 @@ impl Turn<'_> {
         Some((id, member))
     }
 
-    /// Whether a listener is known only by the caller's host.
-    pub(super) fn is_guess(&self, (group, member): (GroupId, MemberId), caller: StockCaller) -> bool {
-        self.state.groups[&group].members[&member].address != caller.address
-            && !self.stock_of(group, member).library.pulls
-    }
-
-    /// The member behind a pull. A listener that is only guessed at must have had reason to make it.
-    pub(super) fn caller_of_pull(&mut self, pull: &Pull, caller: StockCaller) -> Option<(GroupId, MemberId)> {
-        let known @ (group, member) = self.caller(&pull.group, &pull.from, caller.address)?;
-        if !self.is_guess(known, caller) {
-            return Some(known);
-        }
-        let id = LaneId { group, queue: self.existing_queue(&pull.from).ok()?? };
-        let library = self.stock_of(group, member).library;
-        let fits = (library.language, library.version) == (caller.library.language, caller.library.version)
-            && self.reader(id, member).window().is_some()
-            && pull.offset >= self.stock_resume_at(id);
-        fits.then_some(known)
+    /// The clients on a connection's host that have lost a lock in `group`.
+    pub(super) fn lapsed_on_host(&self, group: &str, address: SocketAddr) -> impl Iterator<Item = &String> {
+        let lapses = self.state.lapses.range((group.to_owned(), String::new())..);
+        let lapses = lapses.take_while(move |((lapsed_in, _), _)| lapsed_in == group);
+        lapses.filter(move |(_, lapse)| lapse.host == address.ip()).map(|((_, client_id), _)| client_id)
     }
 
     /// Whether a member's host also has a client whose lock has lapsed, or another stock member that `counts`.
@@ -172,13 +158,6 @@ impl Turn<'_> {
             || group.members.iter().any(|(&other, found)| {
                 other != member && found.stock().is_some() && found.address.ip() == address.ip() && counts(other)
             })
-    }
-
-    /// The clients on a connection's host that have lost a lock in `group`.
-    pub(super) fn lapsed_on_host(&self, group: &str, address: SocketAddr) -> impl Iterator<Item = &String> {
-        let lapses = self.state.lapses.range((group.to_owned(), String::new())..);
-        let lapses = lapses.take_while(move |((lapsed_in, _), _)| lapsed_in == group);
-        lapses.filter(move |(_, lapse)| lapse.host == address.ip()).map(|((_, client_id), _)| client_id)
     }
 
     /// Records a member as present, changed by `change`, and tells the others if that alters their shares.

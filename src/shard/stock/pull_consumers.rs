@@ -16,6 +16,7 @@ use crate::{
     shard::{
         Result, Turn,
         group::{GroupId, MemberId},
+        lane::LaneId,
     },
 };
 
@@ -43,7 +44,12 @@ impl Turn<'_> {
 
     /// The member that makes a pull. A pull consumer's filter is that of its pulls.
     pub(super) fn puller(&mut self, pull: &Pull, caller: StockCaller) -> Result<Option<(GroupId, MemberId)>> {
-        let Some(filter) = &pull.filter else { return Ok(self.caller_of_pull(pull, caller)) };
+        let known = self.caller(&pull.group, &pull.from, caller.address);
+        let known = known.filter(|&(group, member)| {
+            self.state.groups[&group].members[&member].address == caller.address
+                || self.could_pull((group, member), pull, caller)
+        });
+        let Some(filter) = &pull.filter else { return Ok(known) };
         if let Ok(topic) = self.state.topic_id(&pull.from.topic) {
             let pulls = self.pulls_of(caller.address);
             pulls.lite |= pull.lite;
@@ -51,18 +57,25 @@ impl Turn<'_> {
                 pulls.topics.insert(pull.from.topic.clone(), topic);
             }
         }
-        // Java's and Go's listeners leave the filter out, so a pull with one is not theirs on a new connection.
-        if matches!(caller.library.language, Language::Java | Language::Go)
-            && self.stock_member(&pull.group, caller.address).is_none()
-        {
-            return Ok(None);
-        }
-        match self.caller_of_pull(pull, caller) {
+        match known {
             Some((group, member)) if self.stock_of(group, member).library.pulls => {
                 self.subscribe(&pull.group, &pull.from, Some(filter.clone()), caller)
             }
             known => Ok(known),
         }
+    }
+
+    /// Whether a pull on an unknown connection is one with which this listener would go on.
+    fn could_pull(&self, (group, member): (GroupId, MemberId), pull: &Pull, caller: StockCaller) -> bool {
+        let Ok(Some(queue)) = self.existing_queue(&pull.from) else { return false };
+        let (id, library) = (LaneId { group, queue }, self.stock_of(group, member).library);
+        // Java's and Go's listeners leave the filter out.
+        let is_other_kind =
+            library.pulls || (pull.filter.is_some() && matches!(library.language, Language::Java | Language::Go));
+        (library.language, library.version) == (caller.library.language, caller.library.version)
+            && !is_other_kind
+            && self.reader(id, member).window().is_some()
+            && pull.offset >= self.stock_resume_at(id)
     }
 
     pub(super) fn note_fetch(&mut self, pull: &Pull, address: SocketAddr, pulled: &Pulled) {
@@ -82,7 +95,8 @@ impl Turn<'_> {
         }
     }
 
-    /// The member that makes a commit.
+    /// The member that makes a commit. A wrong guess would lose messages, so a listener's commits count only once it has
+    /// named itself on its connection.
     pub(super) fn committer(
         &mut self,
         group: &str,
@@ -95,8 +109,8 @@ impl Turn<'_> {
             None => caller.library.pulls || pulls.is_some_and(|pulls| pulls.lite || pulls.groups.contains(group)),
         };
         if !is_pull_consumer {
-            // A wrong guess would lose messages, so a listener's commits count only once it has named itself.
-            return Ok(self.caller(group, queue, caller.address).filter(|known| !self.is_guess(*known, caller)));
+            let known = self.caller(group, queue, caller.address);
+            return Ok(known.filter(|known| Some(*known) == self.stock_member(group, caller.address)));
         }
         self.check_admitted(group, caller.address)?;
         let fetched =
