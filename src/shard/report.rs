@@ -252,6 +252,10 @@ impl Turn<'_> {
             let Some(offset) = running else { return Ok(None) };
             return Ok(self.entry(id.queue, offset)?.map(|entry| (offset, entry)));
         }
+        // Nothing has gone out under a filter that the lane has yet to follow.
+        if lane.history.filter() != self.state.filter_of(id) {
+            return Ok(None);
+        }
         Ok(self.pick_deliverable(id, self.resume_at(id), self.state.filter_of(id), Allowance::ONE)?.messages.pop())
     }
 

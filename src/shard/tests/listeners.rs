@@ -256,3 +256,14 @@ fn a_dead_letter_says_nothing_of_a_later_topic_of_the_same_name() {
     java.commit(&mut shard, 1);
     assert_eq!(standing_of_first(&mut shard), (Standing::Done, None));
 }
+
+#[test]
+fn no_message_is_stalled_under_a_filter_that_nobody_has_pulled_with() {
+    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, 2));
+    java.heartbeat(&mut shard, "pay").unwrap();
+    assert!(java.lock(&mut shard));
+    java.heartbeat(&mut shard, "*").unwrap();
+    shard.send("a1");
+    shard.wait(25_000);
+    assert!(shard.group().stuck.is_empty());
+}
