@@ -193,7 +193,7 @@ impl Group {
             let polling_until = member.subscriptions.keys().map(|topic| (topic.clone(), now + FILTER_GRACE)).collect();
             let mut live =
                 LiveMember { expires_at: now + patience, served_at: now, polling_until, ..LiveMember::default() };
-            live.stock.doubt_unlocks(now);
+            live.stock.doubt_its_past(now);
             self.live.members.insert(*id, live);
         }
         self.lanes.values_mut().for_each(|lane| lane.renew_all(now));

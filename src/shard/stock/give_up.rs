@@ -58,7 +58,8 @@ impl Turn<'_> {
         let progress = self.resume_at(id);
         let is_unproven = self.reader(id, holder).window().is_some_and(|window| window.from >= progress);
         let first = self.pick_deliverable(id, progress, self.state.filter_of(id), Allowance::ONE)?.messages.pop();
-        let is_doubtful = may_be_other || (is_unproven && self.tenure(id, holder).retaken);
+        let retaken = self.tenure(id, holder).retaken || self.live_stock(id.group, holder).has_unseen_past;
+        let is_doubtful = may_be_other || (is_unproven && retaken);
         if is_doubtful && first.is_some_and(|(first, _)| first < offset) {
             return Err(
                 Conflict.because("this consumer must first commit the messages before the one that it gives up")

@@ -50,6 +50,8 @@ pub(super) struct LiveStock {
     /// It was refused for being concurrent, so until this time the others must not leave it a share.
     /// Without a share it asks for nothing, so only time can let it try again.
     shut_out_until: Millis,
+    /// It may have had tenures that this record knows nothing of.
+    has_unseen_past: bool,
     /// Until this time an unlock may be a late one that its tenures know nothing of.
     unlocks_doubted_until: Millis,
     spoke_at: Millis,

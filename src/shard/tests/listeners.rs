@@ -267,3 +267,14 @@ fn no_message_is_stalled_under_a_filter_that_nobody_has_pulled_with() {
     shard.wait(25_000);
     assert!(shard.group().stuck.is_empty());
 }
+
+#[test]
+fn a_listener_from_before_a_leader_change_may_have_outlived_its_tenure() {
+    let (mut shard, go) = (Shard::with_group(|_| ()), Listener::new("go", Language::Go, 2));
+    shard.send("a1 b1");
+    go.take_queue(&mut shard);
+    assert_eq!(go.pull(&mut shard, 0), Ok(2));
+    shard.fail_over();
+    let second = (shard.leader.state().queue_id(TOPIC, 0).unwrap(), 1);
+    assert!(shard.turn().stock_send_back(GROUP, second, (-1, 0), ADDRESS).is_err());
+}
