@@ -182,10 +182,7 @@ class Group:
         with self.hung_handler() if self.has_retry_limit else contextlib.nullcontext() as hung:
             pay = hung or self.order(self.failing.add)
             self.failing.add(pay.body)
-            self.wait_for("the report", lambda: self.stuck(pay) == "Stalled")
-            self.note(Kind.HANDOVER)
-            self.note(Kind.PARK, pay)
-            self.command("group", "skip", self.name, *self.flags_for(pay), f"--offset={pay.offset}")
+            self.wait_for("the report", lambda: self.skip_if_stalled(pay))
         self.parked.append(pay)
 
     def redrive(self):
@@ -302,6 +299,16 @@ class Group:
 
     def member_with(self, pay: Sent) -> tuple[str, Consumer]:
         return next((name, member) for name, member in self.members.items() if pay.body in member.bodies())
+
+    def skip_if_stalled(self, pay: Sent) -> bool:
+        """In one step, because a broker that restarts no longer knows that the message is stalled."""
+        with self.schedule.up:
+            if self.stuck(pay) != "Stalled":
+                return False
+            self.note(Kind.HANDOVER)
+            self.note(Kind.PARK, pay)
+            self.command("group", "skip", self.name, *self.flags_for(pay), f"--offset={pay.offset}")
+        return True
 
     def make_room(self):
         """Leaves every queue a key that flows, also after one more is parked."""
