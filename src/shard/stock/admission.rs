@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use super::{SILENCE_LIMIT, StockCaller, StockQueue};
+use super::{SILENCE_LIMIT, StockCaller, StockQueue, members::Link};
 use crate::{
     model::{
         GroupConfig, MessageModel, Millis, Ordering, Refusal,
@@ -257,10 +257,13 @@ impl Turn<'_> {
         if let Err(refusal) = self.check_model(id, &found.name, stock.broadcasting) {
             return Some(refusal);
         }
-        let is_namesake =
-            |other: &Member| other.stock().is_some_and(|other| other.present && other.client_id == stock.client_id);
+        // An earlier one whose connection is lost may be this very client. If it is not, its leases still keep the two apart.
+        let is_namesake = |(other, found): (&MemberId, &Member)| {
+            found.stock().is_some_and(|found| found.present && found.client_id == stock.client_id)
+                && self.link(id, *other) == Link::Open
+        };
         let may_be_twin = !stock.broadcasting && !stock.client_id.is_empty() && found.name != stock.client_id;
-        (may_be_twin && group.members.range(..member).any(|(_, other)| is_namesake(other))).then(|| {
+        (may_be_twin && group.members.range(..member).any(is_namesake)).then(|| {
             Conflict.because(format!(
                 "two consumers of group {name} have the client id {}, so the later one stands by; give each its own instanceName",
                 names::quoted(&stock.client_id)

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, ops::Range};
 use super::{Reader, StockCaller, StockQueue, admission::would_break_order, members::Link, reader::Window};
 use crate::{
     model::{
-        IndexEntry, MessageModel, Millis, Offset, QueueId, Refusal,
+        IndexEntry, Language, MessageModel, Millis, Offset, QueueId, Refusal,
         RefusalKind::{NoTopic, Stale},
         TagFilter, Token, limits, names,
     },
@@ -229,6 +229,8 @@ impl Turn<'_> {
             tenure.strays_until = now + STRAYS_WITHIN;
         }
         let arrival = pull.tenure.unwrap_or(Arrival { tenure: tenure.number, may_be_stray: now < tenure.strays_until });
+        let is_likely_stray =
+            arrival.may_be_stray && tenure.retaken && self.stock_of(id.group, member).library.language == Language::Go;
         let mut pulled = Pulled { tenure: Some(arrival), ..pulled };
         let looked_up = self.take_look_up(address, id.queue);
         self.begin_for(id, member)?;
@@ -252,6 +254,7 @@ impl Turn<'_> {
                 self.insist_on_drop(id, member);
                 return Err(must_start_over(id));
             }
+            Reader::Starting | Reader::Reading(_) if is_likely_stray => return Err(must_start_over(id)),
             _ => return self.correct(id, member, address, pulled.moved_to(progress)),
         };
         if pulled.token.is_some() && reader.window().is_none() {

@@ -42,6 +42,8 @@ impl Turn<'_> {
         };
         let listed = group.members.iter().filter(takes_part);
         let mut ids: Vec<_> = listed.map(|(member, _)| self.stock_of(id, *member).client_id.clone()).collect();
+        ids.sort_unstable();
+        ids.dedup();
         if let Some(asker) = asker
             && (self.leaves_out(id, asker) || !self.is_listed(id, asker))
         {

@@ -123,3 +123,29 @@ fn no_dead_letter_shows_as_done_however_large_they_are_together() {
     }
     assert_eq!(standings(&mut shard), format!("{}Unrecorded Unrecorded", "DeadLettered ".repeat(8)));
 }
+
+#[test]
+fn a_client_that_has_lost_one_of_two_connections_is_not_its_own_twin() {
+    let mut shard = Shard::with_group(|_| ());
+    let [leaked, used] = [2, 3].map(|port| Listener::new("app", Language::Java, port));
+    leaked.heartbeat(&mut shard, "*").unwrap();
+    assert!(used.heartbeat(&mut shard, "*").is_err());
+    shard.fail_over();
+    let again = Listener::new("app", Language::Java, 4);
+    assert_eq!(again.take_queue(&mut shard), 0);
+    assert_eq!(shard.turn().stock_peers(GROUP, again.caller.address), ["app"]);
+}
+
+#[test]
+fn the_last_pull_of_a_dropped_go_loop_does_not_make_the_new_one_start_over() {
+    let (mut shard, go) = (Shard::with_group(|_| ()), Listener::new("go", Language::Go, 2));
+    shard.send("a1 a2");
+    go.take_queue(&mut shard);
+    assert_eq!(go.pull(&mut shard, 0), Ok(2));
+    let reset =
+        crate::wire::admin::Reset { group: GROUP.into(), topic: None, queue: None, to: crate::model::Start::Earliest };
+    shard.turn().reset(reset).unwrap();
+    assert_eq!(go.progress(&mut shard), 0);
+    assert!(go.pull(&mut shard, 2).is_err());
+    assert_eq!(go.pull(&mut shard, 0), Ok(2));
+}
