@@ -18,7 +18,7 @@ from frames import Code, Connection
 from history import Event, Kind, Sent, violations
 from orders import STEPS, handlings_of
 from servers import Orderly
-from stock import PATIENCE, Consumer, Handling
+from stock import PATIENCE, ClientError, Consumer, Handling
 
 TOPICS, QUEUES = ["orders", "refunds"], 2
 KEYS = [f"customer-{number}" for number in range(6)]
@@ -259,9 +259,20 @@ class Group:
         return handling.message.body not in self.failing
 
     def start_members(self, count: int):
+        """A client's start fails if the broker is down just then. It is started again, as its supervisor would do."""
+        with self.schedule.up:
+            restarts = len(self.schedule.restarts)
         names = [self.launch() for _ in range(count)]
-        for name in names:
-            self.members[name].ready()
+        for name in list(names):
+            try:
+                self.members[name].ready()
+            except ClientError:
+                if len(self.schedule.restarts) == restarts:
+                    raise
+                names.remove(name)
+                self.members.pop(name).kill()
+        if len(names) < count:
+            self.start_members(count - len(names))
         self.wait_for("new members", lambda: all(name in str(self.report()["members"]) for name in names))
 
     def launch(self) -> str:
