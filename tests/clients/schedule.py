@@ -18,7 +18,7 @@ from frames import Code, Connection
 from history import Event, Kind, Sent, violations
 from orders import STEPS, handlings_of
 from servers import Orderly
-from stock import PATIENCE, Consumer, Handling
+from stock import PATIENCE, ClientError, Consumer, Handling
 
 TOPICS, QUEUES = ["orders", "refunds"], 2
 KEYS = [f"customer-{number}" for number in range(6)]
@@ -182,10 +182,7 @@ class Group:
         with self.hung_handler() if self.has_retry_limit else contextlib.nullcontext() as hung:
             pay = hung or self.order(self.failing.add)
             self.failing.add(pay.body)
-            self.wait_for("the report", lambda: self.stuck(pay) == "Stalled")
-            self.note(Kind.HANDOVER)
-            self.note(Kind.PARK, pay)
-            self.command("group", "skip", self.name, *self.flags_for(pay), f"--offset={pay.offset}")
+            self.wait_for("the report", lambda: self.skip_if_stalled(pay))
         self.parked.append(pay)
 
     def redrive(self):
@@ -262,9 +259,20 @@ class Group:
         return handling.message.body not in self.failing
 
     def start_members(self, count: int):
+        """A client's start fails if the broker is down just then. It is started again, as its supervisor would do."""
+        with self.schedule.up:
+            restarts = len(self.schedule.restarts)
         names = [self.launch() for _ in range(count)]
-        for name in names:
-            self.members[name].ready()
+        for name in list(names):
+            try:
+                self.members[name].ready()
+            except ClientError:
+                if len(self.schedule.restarts) == restarts:
+                    raise
+                names.remove(name)
+                self.members.pop(name).kill()
+        if len(names) < count:
+            self.start_members(count - len(names))
         self.wait_for("new members", lambda: all(name in str(self.report()["members"]) for name in names))
 
     def launch(self) -> str:
@@ -302,6 +310,16 @@ class Group:
 
     def member_with(self, pay: Sent) -> tuple[str, Consumer]:
         return next((name, member) for name, member in self.members.items() if pay.body in member.bodies())
+
+    def skip_if_stalled(self, pay: Sent) -> bool:
+        """In one step, because a broker that restarts no longer knows that the message is stalled."""
+        with self.schedule.up:
+            if self.stuck(pay) != "Stalled":
+                return False
+            self.note(Kind.HANDOVER)
+            self.note(Kind.PARK, pay)
+            self.command("group", "skip", self.name, *self.flags_for(pay), f"--offset={pay.offset}")
+        return True
 
     def make_room(self):
         """Leaves every queue a key that flows, also after one more is parked."""
