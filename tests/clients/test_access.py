@@ -92,6 +92,8 @@ def test_every_native_request_is_guarded(broker):
     body = dict.fromkeys(numbers.split(), 1) | {name: [] for name in ["messages", "holding", "outcomes", "release"]}
     body |= {"topic": "orders", "group": "billing", "member": "m", "renews": False, "receipt": receipt}
     body |= {"subscription": subscription, "subscriptions": [subscription], "placed_by": [4, "JavaString"]}
+    place = {"shard": 0, "queue": {"topic": 1, "number": 0}, "offset": 0, "token": 1}
+    body |= {"round": "Accept", "place": place, "attempts": 1}
     assert len(codes) > 25
     for name, code in codes.items():
         for user, words in refusals(name not in open_to_users).items():

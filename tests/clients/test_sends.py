@@ -128,7 +128,8 @@ def test_a_body_that_is_too_large_takes_no_other_send_with_it(broker):
         sends = [Message("big", os.urandom(4 << 20), mode="oneway")]
         sends += [Message(f"order-{number}", b"small", mode="oneway") for number in range(10)]
         assert not any(future.result().error for future in [producer.submit(message) for message in sends])
-    assert producer.send(Message("k", b"last")).offset == 31
+    # One-way sends leave through a thread of their own, so a later send could pass them.
+    wait_for("the small messages", lambda: broker.stored("shared") == [31])
 
 
 def test_an_empty_body_is_refused_by_every_protocol(broker):
