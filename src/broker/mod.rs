@@ -48,7 +48,7 @@ pub use election::Role;
 pub use machine::state_of;
 pub use node::Identity;
 pub use peer::{Introduce, Purpose};
-pub use reign::{Attempt, Interest, Reign, or_never};
+pub use reign::{Attempt, Interest, Reign};
 pub use rollback::Sender;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};

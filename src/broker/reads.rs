@@ -22,6 +22,8 @@ use crate::{
 const WARM_BYTES: u64 = 64 * MIB as u64;
 /// A pull whose filter has passed over this many messages is answered, so that it does not look at them again.
 const PASSED_OVER: Offset = 256;
+/// How long a give-up waits for a commit. A shard that has passed it on waits 1.5 s for the answer.
+const COMMIT_WAIT: Duration = Duration::from_millis(1_200);
 /// How much one page of a query looks at, and returns.
 const QUERY_ENTRIES: Offset = 1 << 20;
 const QUERY_READ_BYTES: u64 = 64 * MIB as u64;
@@ -90,11 +92,7 @@ impl Reign {
         allowed: impl Fn(&Pull) -> Result<(), Refusal>,
     ) -> Result<Pulled, Refusal> {
         let attempt = |turn: &mut Turn<'_>| match allowed(pull).and_then(|()| turn.stock_pull(pull, caller)) {
-            Ok(pulled)
-                if pulled.messages.is_empty()
-                    && !pulled.moved
-                    && pulled.next < pull.offset.saturating_add(PASSED_OVER) =>
-            {
+            Ok(pulled) if pulled.can_wait() && pulled.next < pull.offset.saturating_add(PASSED_OVER) => {
                 pull.tenure = pulled.tenure;
                 let interests =
                     pulled.group.map(Interest::Terms).into_iter().chain([Interest::Queue(pulled.queue)]).collect();
@@ -103,6 +101,19 @@ impl Reign {
             pulled => Attempt::Done(pulled),
         };
         self.poll(wait, attempt).await?.into_answer()
+    }
+
+    /// Takes a message back from a stock consumer, which may have to commit the ones before it first.
+    pub async fn take_back(&self, take: impl Fn(&mut Turn<'_>) -> Result<(), Refusal>) -> Result<(), Refusal> {
+        let attempt = |turn: &mut Turn<'_>| {
+            let taken = take(turn);
+            turn.effects.awaits_commit = true;
+            match turn.effects.awaits_progress {
+                Some(group) => Attempt::Found(taken, vec![Interest::Group(group)]),
+                None => Attempt::Done(taken),
+            }
+        };
+        self.poll(COMMIT_WAIT, attempt).await
     }
 
     /// Reads what a pull has found, up to the first damaged message. `encode` runs on the thread that reads.

@@ -2,10 +2,13 @@
 
 use std::{
     net::SocketAddr,
+    pin::Pin,
     sync::{Arc, Weak},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::{
@@ -111,7 +114,7 @@ impl Reign {
         let mut resends = self.broker.machine.resends.lock();
         let mut turn = core.leader.turn(&mut core.batches, &mut resends, self.broker.now(at));
         let decided = decide(&mut turn);
-        let Effects { woken, new_terms, rebalance, unfinished, awaits_commit } = turn.effects;
+        let Effects { woken, new_terms, rebalance, unfinished, awaits_commit, .. } = turn.effects;
         drop(resends);
         woken.into_iter().for_each(|group| core.waiters.wake(Interest::Group(group)));
         new_terms.into_iter().for_each(|group| core.waiters.wake(Interest::Terms(group)));
@@ -164,14 +167,20 @@ impl Reign {
         }
     }
 
-    /// Like [`Self::decide`]: the turn is taken before this returns. The answer never comes if the reign ends.
-    pub fn ask<T: Send + 'static, F: FnOnce(&mut Turn<'_>) -> T>(
-        &self,
-        decide: F,
-    ) -> impl Future<Output = T> + Send + use<T, F> {
+    /// Like [`Self::decide`]: the turn is taken before this returns.
+    pub fn ask<T: Send + 'static>(&self, decide: impl FnOnce(&mut Turn<'_>) -> T) -> Answer<T> {
         let (sender, answer) = oneshot::channel();
         self.decide(decide, |decided| drop(sender.send(decided)));
-        or_never(answer)
+        Answer(answer)
+    }
+
+    /// For a turn that starts or renews a lease. Its answer also waits for [`Self::confirm`].
+    pub fn ask_confirmed<T: Send + 'static>(
+        self: &Arc<Self>,
+        decide: impl FnOnce(&mut Turn<'_>) -> T,
+    ) -> BoxFuture<'static, T> {
+        let (answer, reign) = (self.ask(decide), self.clone());
+        Box::pin(async move { tokio::join!(answer, reign.confirm()).0 })
     }
 
     /// Takes a turn whose result nobody waits for.
@@ -223,7 +232,7 @@ impl Reign {
             match step() {
                 Next::Answer(found, None) => return found,
                 Next::Answer(found, Some(committed)) => {
-                    or_never(committed).await;
+                    Answer(committed).await;
                     return found;
                 }
                 Next::Wait(Some(waiter)) => {
@@ -237,7 +246,7 @@ impl Reign {
 
     /// Ends once a majority has confirmed that we still lead. A renewal waits for this, since its
     /// holder acts on it for seconds, and clocks alone must not vouch for that.
-    pub async fn confirm(&self) {
+    async fn confirm(&self) {
         let term = || self.broker.raft.as_leader().ok().map(|leader| leader.term());
         while self.broker.raft.ensure_linearizable(openraft::ReadPolicy::ReadIndex).await.is_err()
             || term() != Some(self.term)
@@ -274,11 +283,18 @@ impl Reign {
     }
 }
 
-/// An answer that a reign dropped never comes. The request is made again of the next one.
-pub async fn or_never<T>(answer: oneshot::Receiver<T>) -> T {
-    match answer.await {
-        Ok(answer) => answer,
-        Err(_) => std::future::pending().await,
+/// The result of a turn, once it is committed. If the reign ends first it never comes, and the request is made again of
+/// the next one.
+pub struct Answer<T>(oneshot::Receiver<T>);
+
+impl<T> Future for Answer<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
+        if self.0.is_terminated() {
+            return Poll::Pending;
+        }
+        ready!(Pin::new(&mut self.0).poll(context)).map_or(Poll::Pending, Poll::Ready)
     }
 }
 

@@ -18,8 +18,9 @@ pub struct Lines<R> {
     input: R,
     /// `None` keeps the bytes as they are.
     decoder: Option<Decoder>,
-    /// What has been decoded and not yet returned.
+    /// What has been decoded. It begins with the line that was returned last, which is `returned` bytes long.
     ready: BytesMut,
+    returned: usize,
     rest: Rest,
 }
 
@@ -39,11 +40,12 @@ impl<R: AsyncBufRead + Unpin> Lines<R> {
 
     /// Keeps every byte but the LF that ends a line.
     pub fn raw(input: R) -> Self {
-        Self { input, decoder: None, ready: BytesMut::new(), rest: Rest::Unread }
+        Self { input, decoder: None, ready: BytesMut::new(), returned: 0, rest: Rest::Unread }
     }
 
     /// The next line without its end. It is empty if there is nothing in it to send.
-    pub async fn next(&mut self) -> anyhow::Result<Option<Vec<u8>>> {
+    pub async fn next(&mut self) -> anyhow::Result<Option<&[u8]>> {
+        self.ready.advance(std::mem::take(&mut self.returned));
         let mut searched = 0;
         let end = loop {
             let end = memchr::memchr(b'\n', &self.ready[searched..]).map(|at| searched + at);
@@ -67,10 +69,9 @@ impl<R: AsyncBufRead + Unpin> Lines<R> {
         if self.ready.is_empty() {
             return Ok(None);
         }
+        self.returned = end.map_or(searched, |end| end + 1);
         let line = &self.ready[..searched];
-        let line = if self.decoder.is_some() { content(str::from_utf8(line)?).into() } else { line.to_vec() };
-        self.ready.advance(end.map_or(searched, |end| end + 1));
-        Ok(Some(line))
+        Ok(Some(if self.decoder.is_some() { content(line) } else { line }))
     }
 
     async fn read(&mut self) -> anyhow::Result<()> {
@@ -97,9 +98,13 @@ impl<R: AsyncBufRead + Unpin> Lines<R> {
 }
 
 /// Any line may be the first or the last of a file, since files are joined with `cat` and `copy`.
-fn content(line: &str) -> &str {
+fn content(line: &[u8]) -> &[u8] {
+    if line.first().is_some_and(u8::is_ascii_graphic) && line.last().is_some_and(u8::is_ascii_graphic) {
+        return line;
+    }
+    let line = str::from_utf8(line).expect("the decoder writes UTF-8");
     let line = line.trim_start_matches([BYTE_ORDER_MARK, END_OF_FILE_MARK]).trim_end_matches(['\r', END_OF_FILE_MARK]);
-    if line.trim().is_empty() { "" } else { line }
+    if line.trim().is_empty() { b"" } else { line.as_bytes() }
 }
 
 /// Refuses a line of text that looks like several lines run together.
@@ -135,7 +140,7 @@ mod tests {
         let (mut lines, mut found) = (Lines::text(BufReader::with_capacity(piece_bytes, input)), Vec::new());
         loop {
             match lines.next().await {
-                Ok(Some(line)) => found.extend(String::from_utf8(line).ok().filter(|line| !line.is_empty())),
+                Ok(Some(line)) => found.extend(String::from_utf8(line.into()).ok().filter(|line| !line.is_empty())),
                 Ok(None) => return (found, String::new()),
                 Err(error) => return (found, error.to_string()),
             }

@@ -155,17 +155,17 @@ impl Args {
         Ok(())
     }
 
-    fn parse(&self, line: Vec<u8>, progress: &mut Progress) -> anyhow::Result<Message> {
+    fn parse(&self, line: &[u8], progress: &mut Progress) -> anyhow::Result<Message> {
         if self.json {
-            let outgoing = Outgoing::read(&line)?;
+            let outgoing = Outgoing::read(line)?;
             progress.copies += u64::from(outgoing.is_copy());
             return outgoing.into_message();
         }
         if !self.raw {
-            check_single(&line)?;
+            check_single(line)?;
         }
-        let Some(separator) = &self.key_separator else { return Ok(Message::new(line)) };
-        let at = memchr::memmem::find(&line, separator.as_bytes());
+        let Some(separator) = &self.key_separator else { return Ok(Message::new(line.to_vec())) };
+        let at = memchr::memmem::find(line, separator.as_bytes());
         let at = at.with_context(|| format!("there is no {separator:?} to end the key"))?;
         let key = str::from_utf8(&line[..at]).context("the key is not UTF-8")?;
         Ok(Message::new(line[at + separator.len()..].to_vec()).with_key(key))

@@ -316,6 +316,11 @@ impl Turn<'_> {
     /// dead-letter topic of a group is made if need be.
     pub(super) fn admit_topic(&mut self, id: GroupId, topic: &str) -> Result<TopicId> {
         self.check_topics(&self.state.groups[&self.state.head_of(id)].config.name, [topic])?;
+        Ok(self.add_topic(id, topic))
+    }
+
+    /// The caller has checked the topic.
+    pub(super) fn add_topic(&mut self, id: GroupId, topic: &str) -> TopicId {
         let topic_id = self.state.topic_id(topic).unwrap_or_else(|_| self.system_queue(topic).topic);
         let config = &self.state.groups[&id].config;
         if !config.topics.iter().any(|listed| listed == topic) && names::retry_group(topic).is_none() {
@@ -323,7 +328,7 @@ impl Turn<'_> {
             config.topics.push(topic.into());
             self.reconfigure(id, config);
         }
-        Ok(topic_id)
+        topic_id
     }
 
     pub fn delete_group(&mut self, DeleteGroup { name, owner }: DeleteGroup) -> Result<()> {

@@ -28,6 +28,9 @@ const KEPT_IN: &str = "ORDERLY_KEPT_IN";
 const LIST_PAGE: usize = 1_000;
 const RESOLVE_PAGE: usize = 10_000;
 
+/// The lane, offset and key of a dead letter's original.
+type Original = (LaneId, Offset, KeyId);
+
 /// The original that a pending dead letter keeps from retention.
 pub fn pending_origin(copy: &Message) -> Option<(QueueId, Offset)> {
     let found = &copy.properties;
@@ -130,8 +133,8 @@ impl Turn<'_> {
         self.state.letter_queue(head).map_or(0, |queue| self.log.end(queue))
     }
 
-    /// The lane, offset and key of a dead letter's original, if it is still there.
-    fn original(&self, head: GroupId, copy: &Message) -> Option<(LaneId, Offset, KeyId)> {
+    /// `None` if it is no longer there, or its group keeps no order.
+    fn original(&self, head: GroupId, copy: &Message) -> Option<Original> {
         let (queue, offset) = pending_origin(copy)?;
         let name = &self.state.groups[&head].config.name;
         let group = copy.properties.get(MEMBER).map_or(Some(head), |member| self.progress_group(name, member))?;
@@ -181,27 +184,30 @@ impl Turn<'_> {
         let redrive = request.resolution == Resolution::Redrive;
         let mut count = copies.len() as u64;
         // After a reset, the keys that are still out have no place in the lane yet.
-        let is_draining = |(lane, ..): (LaneId, Offset, KeyId)| {
-            self.state.lane(lane).is_rewound() && !self.state.lane(lane).by_hold.out.is_empty()
+        let is_draining = |(lane, ..): &Original| {
+            self.state.lane(*lane).is_rewound() && !self.state.lane(*lane).by_hold.out.is_empty()
         };
-        if copies.iter().filter_map(|copy| self.original(head, &copy.message)).any(is_draining) {
+        let letters: Vec<_> = copies.iter().map(|copy| (&copy.message, self.original(head, &copy.message))).collect();
+        if letters.iter().filter_map(|(_, original)| original.as_ref()).any(is_draining) {
             return Err(Busy.because("the group was reset, and its running handlers have not ended yet"));
         }
-        copies.iter().filter(|_| redrive).try_for_each(|copy| self.check_redrive(head, &copy.message))?;
+        for (copy, original) in letters.iter().filter(|_| redrive) {
+            self.check_redrive(head, copy, *original)?;
+        }
         let mut changed = Vec::new();
-        for copy in &copies {
-            match self.original(head, &copy.message) {
+        for (copy, original) in letters {
+            match original {
                 Some((lane, offset, key)) => {
                     let freed = self.resolve_in_place(lane, key, offset, redrive);
                     changed.extend(Some(lane).filter(|lane| freed && !changed.contains(lane)));
                 }
                 None if redrive => {
                     let queue = self.system_queue(&names::retry_topic(&request.group));
-                    self.store(queue, &Message { failures: 0, ..copy.message.clone() }, 0);
+                    self.store(queue, &Message { failures: 0, ..copy.clone() }, 0);
                 }
                 None => {}
             }
-            self.mark_resolved(head, &copy.message, redrive);
+            self.mark_resolved(head, copy, original, redrive);
         }
         changed.into_iter().for_each(|lane| self.fetch_freed_keys(lane));
         if count > 0 {
@@ -214,9 +220,9 @@ impl Turn<'_> {
     }
 
     /// Refuses the redrive of a message that no consumer would get.
-    fn check_redrive(&self, head: GroupId, copy: &Message) -> Result<()> {
+    fn check_redrive(&self, head: GroupId, copy: &Message, original: Option<Original>) -> Result<()> {
         const EXCLUDED: &str = "the group's filter no longer takes its tag";
-        let (group, original) = (&self.state.groups[&head], self.original(head, copy));
+        let group = &self.state.groups[&head];
         let topic = copy.properties.get(ORIGIN_TOPIC);
         let why = match original {
             _ if topic.is_some_and(|topic| !group.config.topics.iter().any(|listed| listed == topic)) => {
@@ -240,15 +246,15 @@ impl Turn<'_> {
     }
 
     /// Notes a discard, and lets a redrive overrule what was noted before.
-    fn mark_resolved(&mut self, head: GroupId, copy: &Message, redrive: bool) {
+    fn mark_resolved(&mut self, head: GroupId, copy: &Message, original: Option<Original>, redrive: bool) {
         let found = &copy.properties;
         let place = || {
             let (queue, offset) = self.state.place_of_original(copy)?;
             let id = LaneId { group: head, queue };
             let entry = self.entry(queue, offset).ok()?.filter(|_| self.is_begun(id) && found.get(MEMBER).is_none())?;
-            Some((id, unit_of(self.ordering_of(id), offset, &entry), offset))
+            Some((id, offset, unit_of(self.ordering_of(id), offset, &entry)))
         };
-        let Some((id, key, offset)) = place() else { return };
+        let Some((id, offset, key)) = original.filter(|(id, ..)| id.group == head).or_else(place) else { return };
         let lane = self.state.lane(id);
         let fate = match lane.history.fate(key, offset) {
             // After a reset it is on its way again. A concurrent listener, though, may just not have committed it yet.

@@ -3,8 +3,8 @@
 
 use super::{Change, Result, Turn, send::Facts};
 use crate::model::{
-    Message, Millis, Offset, Placement, QueueId, Refusal, RefusalKind::Conflict, Span, TopicConfig, TopicId, limits,
-    names, properties,
+    Message, Millis, Offset, Placement, QueueId, QueueNumber, Refusal, RefusalKind::Conflict, Span, TopicConfig,
+    TopicId, limits, names, properties,
 };
 
 const SECOND: Millis = 1_000;
@@ -74,20 +74,26 @@ impl Turn<'_> {
         )))
     }
 
-    /// Returns its offset among the waiting messages, or `None` if it is waiting already.
+    /// Returns the level and the offset at which it waits, or `None` if it is waiting already.
     pub(super) fn delay(
         &mut self,
         target: QueueId,
         message: &Message,
         due: Millis,
         fingerprint: u64,
-    ) -> Option<Offset> {
+    ) -> Option<(QueueNumber, Offset)> {
         let waits = |queue| self.first_copy(queue, fingerprint, message).is_some();
         let is_new = !self.state.queues_of(names::DELAY_TOPIC).any(waits);
         is_new.then(|| self.put_off(target, message, due, fingerprint))
     }
 
-    pub(super) fn put_off(&mut self, target: QueueId, message: &Message, due: Millis, fingerprint: u64) -> Offset {
+    pub(super) fn put_off(
+        &mut self,
+        target: QueueId,
+        message: &Message,
+        due: Millis,
+        fingerprint: u64,
+    ) -> (QueueNumber, Offset) {
         let (target, due_text) = (target_text(target), due.to_string());
         let properties = message.properties.with(&[(TARGET, &target), (properties::DUE, &due_text)]);
         let topic = self.state.topic_ids.get(names::DELAY_TOPIC).copied().unwrap_or_else(|| {
@@ -97,7 +103,7 @@ impl Turn<'_> {
         let (levels, left) = (&self.live.settings.delay_levels, due.saturating_sub(self.now.wall));
         let number = levels.partition_point(|&level| level <= left).saturating_sub(1) as u16;
         let copy = Message { properties, ..message.clone() };
-        self.store_with(QueueId { topic, number }, &copy, &Facts::of(&copy), fingerprint)
+        (number, self.store_with(QueueId { topic, number }, &copy, &Facts::of(&copy), fingerprint))
     }
 
     pub(super) fn release_delayed(&mut self) -> Result<()> {
@@ -130,16 +136,12 @@ impl Turn<'_> {
         let Some(target) = target_of(&message).filter(|target| self.state.topics.contains_key(&target.topic)) else {
             return;
         };
-        match message.properties.parsed(properties::DUE) {
-            Some(due) if due > self.now.wall => Some(self.put_off(target, &message, due, 0)),
-            _ => {
-                let spent = [TARGET, properties::DUE].into_iter().chain(properties::DELAYS).map(|name| (name, ""));
-                self.store(
-                    target,
-                    &Message { properties: message.properties.with(&spent.collect::<Vec<_>>()), ..message },
-                    0,
-                )
-            }
-        };
+        if let Some(due) = message.properties.parsed(properties::DUE).filter(|due| *due > self.now.wall) {
+            self.put_off(target, &message, due, 0);
+            return;
+        }
+        let spent: Vec<_> =
+            [TARGET, properties::DUE].into_iter().chain(properties::DELAYS).map(|name| (name, "")).collect();
+        self.store(target, &Message { properties: message.properties.with(&spent), ..message }, 0);
     }
 }

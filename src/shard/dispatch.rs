@@ -220,8 +220,8 @@ impl Turn<'_> {
         let lane = self.state.lane(id);
         match round.prefetch {
             _ if !by_queue => self.hand_out_keys(id, ordering, filter, round),
-            _ if lane.is_held_up() => Ok(()),
-            None => self.hand_out_head(id, filter, round),
+            None => self.hand_out_heads(id, filter, round),
+            Some(_) if lane.is_held_up() => Ok(()),
             Some(_) if ours => {
                 self.emit(Change::Granted(id, Lease { member: round.member, token: self.state.last_token + 1 }));
                 let (next, live) = (self.resume_at(id), self.state.live_lane(id));

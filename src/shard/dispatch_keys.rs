@@ -11,28 +11,34 @@ use super::{
     retries::Addressee,
     settle::SUSPECT_AFTER_CRASHES,
 };
-use crate::model::{IndexEntry, KeyId, Offset, Ordering, TagFilter, limits};
+use crate::model::{IndexEntry, KeyId, Offset, Ordering, TagFilter, limits, lone_key};
 
 impl Turn<'_> {
-    /// Gives a visitor the first message of a queue that keeps its order.
-    pub(super) fn hand_out_head(&mut self, id: LaneId, filter: &TagFilter, round: &mut Round) -> Result<()> {
-        if !round.has_room() {
+    /// Gives a visitor the first message of a queue that keeps its order. Messages that are ordered against no other do not
+    /// wait for each other, so it can get several of those.
+    pub(super) fn hand_out_heads(&mut self, id: LaneId, filter: &TagFilter, round: &mut Round) -> Result<()> {
+        if !round.has_room() || self.state.lane(id).is_held_up_in_order() {
             return Ok(());
         }
-        let (lane, from) = (self.state.lane(id), self.resume_at(id));
-        let mut picked = self.pick_deliverable(id, from, filter, Allowance::ONE)?;
-        while picked.messages.is_empty() && picked.next < lane.cursor {
-            picked = self.pick_deliverable(id, picked.next, filter, Allowance::ONE)?;
-        }
-        match picked.messages.pop() {
-            Some((offset, entry)) => {
-                self.open_head(id, offset, entry.traits.key)?;
-                let open = self.state.lane(id).open[&entry.traits.key].clone();
-                self.hand_out(id, entry.traits.key, open, (offset, entry), round);
+        while round.has_room() {
+            let (lane, from) = (self.state.lane(id), self.resume_at(id));
+            let mut picked = self.pick_deliverable(id, from, filter, Allowance::ONE)?;
+            while picked.messages.is_empty() && picked.next < lane.cursor {
+                picked = self.pick_deliverable(id, picked.next, filter, Allowance::ONE)?;
             }
-            None => {
+            let Some((offset, entry)) = picked.messages.pop() else {
                 self.effects.unfinished |= picked.next - from >= SCAN_BUDGET;
-                self.settle_through(id, picked.next)?;
+                return self.settle_through(id, picked.next);
+            };
+            let (key, is_lone) = (entry.traits.key, entry.traits.key == lone_key(offset));
+            if lane.is_held_up() && (!is_lone || lane.open.len() >= limits::OPEN_KEYS) {
+                break;
+            }
+            self.open_head(id, offset, key)?;
+            let open = self.state.lane(id).open[&key].clone();
+            self.hand_out(id, key, open, (offset, entry), round);
+            if !is_lone {
+                break;
             }
         }
         Ok(())

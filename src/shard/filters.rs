@@ -22,13 +22,28 @@ use crate::{
 };
 
 /// A filter counts as in use for this long after it was agreed, and after a visitor's last poll with it has ended.
-pub(super) const FILTER_GRACE: Millis = 5_000;
+const FILTER_GRACE: Millis = 5_000;
 const EXCLUDED: &str = "the group's filter was changed, and no longer takes the message";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum GroupFilter {
     Proposed(TagFilter),
     Accepted(TagFilter),
+}
+
+/// A visitor's use of its filter for one topic.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct FilterUse {
+    /// When its last poll ends at the latest.
+    pub polled_until: Millis,
+    /// How long after that a request under the same name is still refused another filter.
+    pub grace: Millis,
+}
+
+impl FilterUse {
+    pub fn at(time: Millis) -> Self {
+        Self { polled_until: time, grace: FILTER_GRACE }
+    }
 }
 
 impl GroupFilter {
@@ -110,8 +125,8 @@ impl Turn<'_> {
         if theirs == ours {
             return Ok(());
         }
-        let pairs = self.state.filters.values().map(|filters| filters.len()).sum::<usize>();
         if theirs.is_everything() {
+            let pairs = self.state.filters.values().map(|filters| filters.len()).sum::<usize>();
             Refusal::past_limit("pairs of group and topic with a filter", pairs + 1, limits::FILTERS)?;
         }
         let just_agreed =
@@ -139,9 +154,9 @@ impl Turn<'_> {
                 !asks && !stock.broadcasting && self.may_be_consuming(id, member) && !self.is_shut_out(id, member)
             }
             Role::Visitor { .. } if asks => {
-                let polls = group.live.members.get(&member).and_then(|live| live.polling_until.get(topic));
+                let polls = group.live.members.get(&member).and_then(|live| live.filter_uses.get(topic));
                 let mut lanes = self.state.queues_of(topic).filter_map(|queue| group.lanes.get(&queue));
-                polls.is_some_and(|until| *until > self.now.steady)
+                polls.is_some_and(|polls| polls.polled_until + polls.grace > self.now.steady)
                     || lanes.any(|lane| lane.keys_out().any(|(_, out)| out.member == member))
             }
             Role::Visitor { .. } | Role::Resident { .. } => true,

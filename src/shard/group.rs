@@ -8,7 +8,7 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::{
-    filters::FILTER_GRACE,
+    filters::FilterUse,
     lane::{Lane, OpenKey},
     stock::{LiveStock, SILENCE_LIMIT, Stock},
 };
@@ -99,8 +99,8 @@ pub(super) struct LiveMember {
     /// Tokens to name in its next `Received`.
     pub recalled: Vec<Token>,
     pub revoked: Vec<(Token, Offset)>,
-    /// For each topic, until when a visitor's filter counts as in use.
-    pub polling_until: BTreeMap<String, Millis>,
+    /// A visitor's, by topic.
+    pub filter_uses: BTreeMap<String, FilterUse>,
     /// The last message that it was given on suspicion of crashing consumers.
     pub suspect: Option<(QueueId, KeyId)>,
     pub stock: LiveStock,
@@ -129,6 +129,12 @@ impl Letters {
         }
         self.by_key.retain(|_, below| *below > self.resolved_below);
         self.pending
+    }
+}
+
+impl LiveMember {
+    pub fn filter_use(&mut self, topic: &str) -> &mut FilterUse {
+        self.filter_uses.entry(topic.into()).or_insert(FilterUse::at(0))
     }
 }
 
@@ -190,9 +196,9 @@ impl Group {
     pub fn renew_all(&mut self, now: Millis) {
         for (id, member) in &self.members {
             let patience = if member.stock().is_some() { SILENCE_LIMIT } else { member.lease };
-            let polling_until = member.subscriptions.keys().map(|topic| (topic.clone(), now + FILTER_GRACE)).collect();
+            let filter_uses = member.subscriptions.keys().map(|topic| (topic.clone(), FilterUse::at(now))).collect();
             let mut live =
-                LiveMember { expires_at: now + patience, served_at: now, polling_until, ..LiveMember::default() };
+                LiveMember { expires_at: now + patience, served_at: now, filter_uses, ..LiveMember::default() };
             live.stock.doubt_its_past(now);
             self.live.members.insert(*id, live);
         }

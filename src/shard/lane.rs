@@ -13,9 +13,9 @@ use super::{
     history::History,
     stock::Reader,
 };
-use crate::model::{KeyId, Millis, Offset, QueueId, Token};
+use crate::model::{KeyId, Millis, Offset, QueueId, Token, lone_key};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct LaneId {
     pub(super) group: GroupId,
     pub(super) queue: QueueId,
@@ -198,6 +198,7 @@ impl Lane {
     }
 
     /// Whether a holder of the whole queue gets this message.
+    #[inline]
     pub fn is_deliverable(&self, key: KeyId, offset: Offset) -> bool {
         self.is_unsettled(key, offset) && self.open.get(&key).is_none_or(|open| open.hold == Hold::Ready)
     }
@@ -236,6 +237,14 @@ impl Lane {
     /// Whether a message that is out, waits for its retry or is exhausted holds up a queue that keeps its order.
     pub fn is_held_up(&self) -> bool {
         !self.by_hold.out.is_empty() || !self.by_hold.backoff.is_empty() || self.by_hold.exhausted > 0
+    }
+
+    /// Whether what holds the queue up also holds up the messages that are ordered against no other. A message with a key is
+    /// handed out only when nothing else is, so a look at one key is enough.
+    pub fn is_held_up_in_order(&self) -> bool {
+        let is_ordered = |key: &KeyId| *key != lone_key(self.lowest_of(*key, &self.open[key]));
+        let mut holding = self.by_hold.out.keys().take(1).chain(self.by_hold.backoff.first().map(|(_, key)| key));
+        self.by_hold.exhausted > 0 || holding.any(is_ordered)
     }
 
     pub fn keys_out(&self) -> impl Iterator<Item = (KeyId, &Out)> {

@@ -10,7 +10,6 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{
     Change, Result, Turn,
     catalog::{implicit_group, own_config},
-    filters::FILTER_GRACE,
     group::{GroupId, Member, MemberId, Role},
     lane::LaneId,
     settle::Failed,
@@ -145,7 +144,7 @@ impl Turn<'_> {
             Some(Role::Resident { instance, revoked, .. }) if *instance == request.instance => {
                 revoked.iter().filter(|(token, _)| holding.contains(token)).copied().collect()
             }
-            Some(_) => return Err(name_taken(&request.member)),
+            Some(_) => return Err(self.show_refusal(&request.group, &request.member, name_taken(&request.member))),
             None => Vec::new(),
         };
         let (group, subscriptions) =
@@ -208,32 +207,41 @@ impl Turn<'_> {
     pub(super) fn visit(&mut self, request: &Take, address: SocketAddr) -> Result<(GroupId, MemberId)> {
         let (role, filter) =
             (Role::Visitor { renews: request.renews }, TagFilter::parse(&request.subscription.filter)?);
+        let topic = &request.subscription.topic;
         let known = self.find_member(&request.group, &request.member).filter(|(group, id)| {
             let group = &self.state.groups[group];
             group.members[id].role == role
-                && group.members[id].subscriptions.get(&request.subscription.topic) == Some(&filter)
-                && group.config.topics.contains(&request.subscription.topic)
-                && self.state.accepts(&group.config.name, &request.subscription.topic, &filter)
+                && group.members[id].subscriptions.get(topic) == Some(&filter)
+                && group.config.topics.contains(topic)
+                && self.state.accepts(&group.config.name, topic, &filter)
         });
         let (group, id) = match known {
             Some(known) => known,
             None => {
                 let mut subscriptions = match self.holder_of_name(&request.group, &request.member) {
                     Some(Member { role: Role::Visitor { .. }, subscriptions, .. }) => subscriptions.clone(),
-                    Some(_) => return Err(name_taken(&request.member)),
+                    Some(_) => {
+                        return Err(self.show_refusal(&request.group, &request.member, name_taken(&request.member)));
+                    }
                     None => BTreeMap::new(),
                 };
                 let subscription = std::slice::from_ref(&request.subscription);
                 let (group, admitted) = self.admit(&request.group, &request.member, subscription, Ordering::Key)?;
+                let refilters = subscriptions.get(topic).is_some_and(|old| *old != filter);
                 subscriptions.extend(admitted);
                 let member =
                     Member { name: request.member.clone(), role, address, subscriptions, lease: VISITOR_LEASE };
-                (group, self.put_member(group, member))
+                let id = self.put_member(group, member);
+                if refilters {
+                    // Two workers that share a name must not take turns, so the next change waits as another member's would.
+                    self.state.group_mut(group).live_member(id).filter_use(topic).grace = VISITOR_LEASE;
+                }
+                (group, id)
             }
         };
         self.prolong(group, id);
-        let until = self.now.steady + request.wait.min(limits::POLL_WAIT) + FILTER_GRACE;
-        self.state.group_mut(group).live_member(id).polling_until.insert(request.subscription.topic.clone(), until);
+        let until = self.now.steady + request.wait.min(limits::POLL_WAIT);
+        self.state.group_mut(group).live_member(id).filter_use(topic).polled_until = until;
         Ok((group, id))
     }
 

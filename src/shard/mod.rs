@@ -129,6 +129,8 @@ pub struct Effects {
     pub unfinished: bool,
     /// The answer rests on an earlier turn that may not be committed yet.
     pub awaits_commit: bool,
+    /// The request was refused, and may succeed once this group has made progress.
+    pub awaits_progress: Option<GroupId>,
 }
 
 pub struct Leader {

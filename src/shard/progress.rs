@@ -171,7 +171,7 @@ impl Turn<'_> {
     ) -> Result<Picked> {
         let (ordering, lane) = (self.ordering_of(id), self.state.lane(id));
         self.pick(id.queue, from, allowance, |offset, entry| {
-            lane.is_deliverable(unit_of(ordering, offset, entry), offset) && filter.wants_hash(entry.traits.tag)
+            filter.wants_hash(entry.traits.tag) && lane.is_deliverable(unit_of(ordering, offset, entry), offset)
         })
     }
 

@@ -32,10 +32,15 @@ impl Refusals {
 
 impl Turn<'_> {
     /// Shows a refusal in the group's status and in the log, if it lasts until someone changes a setting.
-    pub(super) fn turn_away(&mut self, group: &str, member: &str, refusal: Refusal) -> Refusal {
-        let groups = &mut self.live.refusals.0;
+    pub fn turn_away(&mut self, group: &str, member: &str, refusal: Refusal) -> Refusal {
         let lasts = !matches!(refusal.kind, RefusalKind::Busy | RefusalKind::Stale);
-        if !lasts || (groups.len() >= limits::GROUPS && !groups.contains_key(group)) {
+        if lasts { self.show_refusal(group, member, refusal) } else { refusal }
+    }
+
+    pub(super) fn show_refusal(&mut self, group: &str, member: &str, refusal: Refusal) -> Refusal {
+        let groups = &mut self.live.refusals.0;
+        let is_named = names::check_group(group).is_ok() && (member.is_empty() || names::check_member(member).is_ok());
+        if !is_named || (groups.len() >= limits::GROUPS && !groups.contains_key(group)) {
             return refusal;
         }
         let members = groups.entry(group.into()).or_default();

@@ -61,6 +61,7 @@ pub(super) fn put_traits(out: &mut Vec<u8>, traits: &Traits) {
     out.put_u64_le(traits.fingerprint);
 }
 
+#[inline]
 pub(super) fn get_traits(bytes: &mut &[u8]) -> Traits {
     Traits {
         stored_at: bytes.get_u64_le(),

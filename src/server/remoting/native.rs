@@ -88,7 +88,8 @@ impl Call<'_> {
                 }
                 Ok(Asks::Visitor(take)) => {
                     let hand = |turn: &mut Turn<'_>| {
-                        access.renew(&rights)?.consume(&take.group, &take.subscription.topic)?;
+                        let (rights, wanted) = (access.renew(&rights)?, std::slice::from_ref(&take.subscription));
+                        check_rights(turn, &rights, (&take.group, &take.member, wanted))?;
                         turn.take(&take, address)
                     };
                     let wish = (&*take.group, &*take.member, std::slice::from_ref(&take.subscription));
@@ -106,15 +107,12 @@ impl Call<'_> {
         allow: impl FnOnce(&R) -> Result<(), Refusal>,
         decide: impl FnOnce(&mut Turn<'_>, R) -> Answer<R> + 'static,
     ) {
-        self.task(allow, |reign, request| {
-            let decided = reign.ask(|turn| decide(turn, request));
-            async move { tokio::join!(decided, reign.confirm()).0 }
-        });
+        self.task(allow, |reign, request| reign.ask_confirmed(|turn| decide(turn, request)));
     }
 }
 
 pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Responder) {
-    let call = Call { session, frame, responder };
+    let (call, address) = (Call { session, frame, responder }, session.caller.address);
     match frame.code {
         Send::CODE => call.turn(|send: &Send| rights.send(&send.topic), |turn, send| turn.send_request(&send)),
         Receive::CODE => call.delivery(rights, Asks::Resident),
@@ -126,9 +124,10 @@ pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Resp
             |agree: &AgreeFilter| rights.consume(&agree.group, &agree.subscription.topic),
             |turn, agree| turn.agree_filter(&agree),
         ),
-        GiveUp::CODE => {
-            call.turn(|give_up: &GiveUp| rights.group(&give_up.group), |turn, give_up| turn.stock_give_up(&give_up))
-        }
+        GiveUp::CODE => call.task(
+            |give_up: &GiveUp| rights.group(&give_up.group),
+            |reign, give_up| async move { reign.take_back(|turn| turn.stock_give_up(&give_up, address)).await },
+        ),
         Renew::CODE => call.lease(|renew: &Renew| rights.group(&renew.group), |turn, renew| turn.renew(&renew)),
         Leave::CODE => call.turn(|leave: &Leave| rights.group(&leave.group), |turn, leave| turn.leave(&leave)),
         FindGroup::CODE => {
@@ -146,22 +145,33 @@ pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Resp
 /// Like a renewal, it is answered once a majority has confirmed that we still lead.
 fn join(call: Call<'_>, rights: &Rights) {
     let (address, others) = (call.session.caller.address, OtherShards::new(call.session, rights));
-    let allow = |join: &Join| {
-        join.subscriptions
-            .iter()
-            .try_for_each(|wanted| rights.consume(&join.group, &wanted.topic))
-            .and(rights.group(&join.group))
-    };
-    call.task(allow, |reign, join| async move {
-        let attempt = || async { tokio::join!(reign.ask(|turn| turn.join(join.clone(), address)), reign.confirm()).0 };
-        others.once_agreed((&join.group, &join.member, &join.subscriptions), attempt).await
+    let rights = rights.clone();
+    call.task(any::<Join>, |reign, join| async move {
+        let wish = (&*join.group, &*join.member, &*join.subscriptions);
+        let decide = |turn: &mut Turn<'_>| {
+            check_rights(turn, &rights, wish)?;
+            turn.join(join.clone(), address)
+        };
+        others.once_agreed(wish, || reign.ask_confirmed(decide)).await
     });
 }
 
+/// A user of the group who is refused a topic shows in the group's status. Nobody else can put anything there.
+fn check_rights(
+    turn: &mut Turn<'_>,
+    rights: &Rights,
+    (group, member, wanted): (&str, &str, &[Subscription]),
+) -> Result<(), Refusal> {
+    rights.group(group)?;
+    let allowed = wanted.iter().try_for_each(|wanted| rights.consume(group, &wanted.topic));
+    allowed.map_err(|refusal| turn.turn_away(group, member, refusal))
+}
+
+fn any<R>(_: &R) -> Result<(), Refusal> {
+    Ok(())
+}
+
 fn administer(call: Call<'_>) {
-    fn any<R>(_: &R) -> Result<(), Refusal> {
-        Ok(())
-    }
     let frame = call.frame;
     match frame.code {
         SetShards::CODE => call.turn(any::<SetShards>, |turn, request| turn.set_shards(request.shards)),

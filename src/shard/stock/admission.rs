@@ -295,7 +295,7 @@ impl Turn<'_> {
         if let Some((name, filter)) = claim.map(|(_, filter)| (name.clone(), filter.clone())) {
             self.accept_filter(&name, &queue.topic, &filter);
         }
-        let topic = self.admit_topic(group, &queue.topic)?;
+        let topic = self.add_topic(group, &queue.topic);
         Ok(LaneId { group, queue: self.state.queue_in(topic, queue.queue)? })
     }
 }

@@ -5,9 +5,10 @@
 
 use std::net::SocketAddr;
 
+use super::vouching::Origin;
 use crate::{
     model::{
-        Message, MessageModel, Offset, OnExhausted, Ordering, QueueId, QueueNumber, Refusal,
+        Message, MessageModel, Offset, OnExhausted, Ordering, QueueId, Refusal,
         RefusalKind::{Conflict, Stale},
         TagFilter, key_id, limits, names, properties,
     },
@@ -39,36 +40,45 @@ fn blocked(group: &str) -> Refusal {
 
 impl Turn<'_> {
     /// An orderly Java listener gives up the message at the place that came with it.
-    pub fn stock_give_up(&mut self, GiveUp { group, place, attempts }: &GiveUp) -> Result<()> {
+    pub fn stock_give_up(&mut self, request: &GiveUp, address: SocketAddr) -> Result<()> {
+        let answer = self.give_up_at(request, address);
+        self.noting_refusal(address, answer)
+    }
+
+    /// Takes back a message that a consumer failed on. A `level` below 0 gives it up.
+    pub fn stock_send_back(
+        &mut self,
+        name: &str,
+        place: (QueueId, Offset),
+        (level, max_retries): (i32, u32),
+        address: SocketAddr,
+    ) -> Result<()> {
+        let answer = self.take_back_at(name, place, (level, max_retries), address);
+        self.noting_refusal(address, answer)
+    }
+
+    /// Takes a message that a consumer sends to its own retry topic, and that does not say where it is stored.
+    pub fn stock_send_to_retry(
+        &mut self,
+        name: &str,
+        message: &Message,
+        max_retries: Option<u32>,
+        address: SocketAddr,
+    ) -> Result<()> {
+        let answer = self.take_back_copy(name, message, max_retries, address);
+        self.noting_refusal(address, answer)
+    }
+
+    fn give_up_at(&mut self, GiveUp { group, place, attempts }: &GiveUp, address: SocketAddr) -> Result<()> {
         let id = LaneId { group: self.state.group_id(group)?, queue: place.queue };
         let lease = self.state.groups[&id.group].lanes.get(&id.queue).and_then(|lane| lane.lease);
         if place.shard != self.state.shard || lease.is_none_or(|lease| lease.token != place.token) {
             return Err(not_the_holder(group));
         }
-        self.give_up_in_order(id, place.offset, *attempts)
+        self.give_up_in_order(id, place.offset, *attempts, Origin { address, names_lease: true })
     }
 
-    /// For a request that names no lease. It may come from a listener that has outlived its tenure, and so says nothing of
-    /// the messages before it. Once a commit shows that the new listener runs, the old one has ended.
-    /// Where only its host is known, it may also come from another client there.
-    fn give_up_by_holder(&mut self, id: LaneId, address: SocketAddr, offset: Offset, attempts: u32) -> Result<()> {
-        let holder = self.stock_holder(id).expect("the caller has found the holder");
-        let may_be_other = self.state.groups[&id.group].members[&holder].address != address
-            && self.shares_host(id.group, holder, |_| true);
-        let progress = self.resume_at(id);
-        let is_unproven = self.reader(id, holder).window().is_some_and(|window| window.from >= progress);
-        let first = self.pick_deliverable(id, progress, self.state.filter_of(id), Allowance::ONE)?.messages.pop();
-        let retaken = self.tenure(id, holder).retaken || self.live_stock(id.group, holder).has_unseen_past;
-        let is_doubtful = may_be_other || (is_unproven && retaken);
-        if is_doubtful && first.is_some_and(|(first, _)| first < offset) {
-            return Err(
-                Conflict.because("this consumer must first commit the messages before the one that it gives up")
-            );
-        }
-        self.give_up_in_order(id, offset, attempts)
-    }
-
-    fn give_up_in_order(&mut self, id: LaneId, offset: Offset, attempts: u32) -> Result<()> {
+    fn give_up_in_order(&mut self, id: LaneId, offset: Offset, attempts: u32, origin: Origin) -> Result<()> {
         let name = self.state.groups[&id.group].config.name.clone();
         let holder = self.stock_holder(id).ok_or_else(|| not_the_holder(&name))?;
         let window = self.reader(id, holder).window().filter(|window| offset < window.next);
@@ -102,6 +112,7 @@ impl Turn<'_> {
         let caches_followers = disposition == Disposition::Park
             && self.scan(id.queue, offset + 1..window.next, 256, |later, entry| !is_follower(later, entry))?
                 < window.next;
+        self.check_predecessors(id, holder, offset, origin)?;
         self.settle_given(id, holder, offset)?;
         self.open_key(id, offset, key);
         self.set_aside(
@@ -117,9 +128,8 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Takes back a message that a consumer failed on. A `level` below 0 gives it up. The Go client sends this on a
-    /// connection of its own, so only its host can be checked against the lease.
-    pub fn stock_send_back(
+    /// The Go client sends this on a connection of its own, so only its host can be checked against the lease.
+    fn take_back_at(
         &mut self,
         name: &str,
         (queue, offset): (QueueId, Offset),
@@ -137,7 +147,7 @@ impl Turn<'_> {
             let asker = group.stock_ids.get(&address);
             let is_holder = asker.map_or(group.members[&holder].address.ip() == address.ip(), |asker| *asker == holder);
             return if is_holder {
-                self.give_up_by_holder(id, address, offset, attempts)
+                self.give_up_in_order(id, offset, attempts, Origin { address, names_lease: false })
             } else {
                 Err(not_the_holder(name))
             };
@@ -162,31 +172,29 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Takes a message that a consumer sends to its own retry topic, and that does not say where it is stored.
-    pub fn stock_send_to_retry(
+    fn take_back_copy(
         &mut self,
         name: &str,
-        mut message: Message,
+        message: &Message,
         max_retries: Option<u32>,
         address: SocketAddr,
     ) -> Result<()> {
         message.check()?;
         let group = self.state.group_id(name)?;
-        if self.broadcasts_at(group, address) {
-            self.check_room_for_copies()?;
-            message.properties = message.properties.with(&[(properties::DELAY_LEVEL, ""), (properties::ERROR, UNTOLD)]);
-            return self.give_up_broadcast(group, message);
-        } else if self.state.groups[&group].keeps_order() {
-            let (id, offset) = self.find_original(group, &message, address)?.ok_or_else(|| not_the_holder(name))?;
-            return self.give_up_by_holder(id, address, offset, message.failures);
+        let broadcasts = self.broadcasts_at(group, address);
+        if !broadcasts && self.state.groups[&group].keeps_order() {
+            let (id, offset) = self.find_original(group, message, address)?.ok_or_else(|| not_the_holder(name))?;
+            return self.give_up_in_order(id, offset, message.failures, Origin { address, names_lease: false });
         }
         self.check_room_for_copies()?;
-        let level = message.properties.parsed(properties::DELAY_LEVEL).unwrap_or(1);
-        message.properties = message.properties.with(&[(properties::DELAY_LEVEL, ""), (properties::ERROR, UNTOLD)]);
-        if max_retries.is_some_and(|limit| message.failures > limit) {
-            return self.give_up_unordered(group, message, None);
+        let properties = message.properties.with(&[(properties::DELAY_LEVEL, ""), (properties::ERROR, UNTOLD)]);
+        let copy = Message { properties, ..message.clone() };
+        if broadcasts {
+            return self.give_up_broadcast(group, copy);
+        } else if max_retries.is_some_and(|limit| message.failures > limit) {
+            return self.give_up_unordered(group, copy, None);
         }
-        self.retry_later(group, &message, level, None);
+        self.retry_later(group, &copy, message.properties.parsed(properties::DELAY_LEVEL).unwrap_or(1), None);
         Ok(())
     }
 
@@ -222,8 +230,7 @@ impl Turn<'_> {
     fn retry_later(&mut self, group: GroupId, copy: &Message, level: u64, place: Option<(QueueId, Offset)>) {
         let queue = self.system_queue(&names::retry_topic(&self.state.groups[&group].config.name));
         let due = self.now.wall + self.level_delay(level);
-        if let Some(offset) = self.delay(queue, copy, due, Self::repeat_mark(place, group, 0)) {
-            let level = level.clamp(1, self.live.settings.delay_levels.len() as u64) as QueueNumber - 1;
+        if let Some((level, offset)) = self.delay(queue, copy, due, Self::repeat_mark(place, group, 0)) {
             self.emit(Change::RetryDelayed { group, level, offset });
             self.emit(Change::Counted { group, failed_attempts: 1, expired_leases: 0 });
         }

@@ -34,6 +34,8 @@ pub(super) struct Tenure {
     pub retaken: bool,
     /// Until this time a pull may come from the loop of an earlier tenure.
     pub strays_until: Millis,
+    /// Its next pull is answered without a wait, since the pull after that will bring a commit.
+    pub owes_commit: bool,
     /// Unlocks that concern earlier tenures, and until when they are expected.
     late_unlocks: u32,
     late_unlocks_until: Millis,
@@ -64,6 +66,11 @@ impl Turn<'_> {
 
     pub(super) fn tenure(&mut self, id: LaneId, member: MemberId) -> &mut Tenure {
         self.live_stock(id.group, member).tenures.entry(id.queue).or_default()
+    }
+
+    /// Whether no loop or listener of an earlier tenure can still be running.
+    pub(super) fn is_first_tenure(&mut self, id: LaneId, member: MemberId) -> bool {
+        !self.tenure(id, member).retaken && !self.live_stock(id.group, member).has_unseen_past
     }
 
     pub(super) fn begin_tenure(&mut self, id: LaneId, member: MemberId) {

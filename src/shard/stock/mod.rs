@@ -17,6 +17,7 @@ mod reader;
 mod seeks;
 mod send;
 mod shares;
+mod vouching;
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
@@ -28,6 +29,7 @@ pub use pull::{Pull, Pulled};
 pub(super) use reader::Reader;
 use rustc_hash::FxHashMap;
 
+use super::lane::LaneId;
 use crate::model::{Millis, Offset, QueueId, QueueNumber, Start};
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -68,6 +70,8 @@ pub(super) struct Connection {
     pulls: pull_consumers::Pulls,
     /// The last answer about an offset, for each queue that it has not pulled from since.
     looked_up: FxHashMap<QueueId, Offset>,
+    /// For each queue that it holds: the offset from which all messages went out on it, with no give-up refused since.
+    unbroken_from: FxHashMap<LaneId, Offset>,
 }
 
 /// Who makes a request, as far as the request itself shows.

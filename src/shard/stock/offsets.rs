@@ -147,13 +147,11 @@ impl Turn<'_> {
         if let Some(window) = reader.window() {
             self.settle_given(id, member, offset.min(window.next))?;
         }
-        let has_queue =
-            self.state.lane(id).holder().map_or(!self.stock_of(group, member).orderly, |holder| holder == member);
-        if if has_queue {
-            matches!(reader, Reader::Stale | Reader::Recalled { .. })
-        } else {
-            self.has_lapsed(group, member)
-        } {
+        let is_out_of_step = match self.has_queue(id, member) {
+            true => matches!(reader, Reader::Stale | Reader::Recalled { .. }),
+            false => self.has_lapsed(group, member),
+        };
+        if is_out_of_step {
             self.insist_on_drop(id, member);
         }
         Ok(())

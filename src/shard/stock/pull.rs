@@ -58,9 +58,16 @@ pub struct Pulled {
     pub tenure: Option<Arrival>,
     /// It has no messages, and a loop that has dropped the queue would take `next` for handled, which it is not.
     misleads: bool,
+    /// The broker is waiting for the commit that the next pull will bring.
+    is_urgent: bool,
 }
 
 impl Pulled {
+    /// Whether it has nothing that the client must hear now.
+    pub fn can_wait(&self) -> bool {
+        self.messages.is_empty() && !self.moved && !self.is_urgent
+    }
+
     /// For when the pull can wait no longer.
     pub fn into_answer(self) -> Result<Self> {
         if self.misleads {
@@ -147,6 +154,7 @@ impl Turn<'_> {
             token: None,
             tenure: None,
             misleads: false,
+            is_urgent: false,
         }
     }
 
@@ -229,9 +237,10 @@ impl Turn<'_> {
             tenure.strays_until = now + STRAYS_WITHIN;
         }
         let arrival = pull.tenure.unwrap_or(Arrival { tenure: tenure.number, may_be_stray: now < tenure.strays_until });
+        let is_urgent = std::mem::take(&mut tenure.owes_commit);
         let is_likely_stray =
             arrival.may_be_stray && tenure.retaken && self.stock_of(id.group, member).library.language == Language::Go;
-        let mut pulled = Pulled { tenure: Some(arrival), ..pulled };
+        let mut pulled = Pulled { tenure: Some(arrival), is_urgent, ..pulled };
         let looked_up = self.take_look_up(address, id.queue);
         self.begin_for(id, member)?;
         self.fix_start(id, pull.offset, looked_up)?;
@@ -261,8 +270,12 @@ impl Turn<'_> {
             // A listener from before the client started over may still be running, and must not give anything up.
             pulled.token = Some(self.grant(id, member));
         }
+        if pulled.token.is_some() {
+            self.note_delivery_route(id, address, window);
+        }
         let mut pulled = if waits { pulled } else { self.give(id, member, window, pull, pulled)? };
-        if arrival.may_be_stray && pulled.messages.is_empty() && pulled.next > progress {
+        let may_be_stray = arrival.may_be_stray && !(is_urgent && self.is_first_tenure(id, member));
+        if may_be_stray && pulled.messages.is_empty() && pulled.next > progress {
             let first = self.pick_deliverable(id, progress, self.state.filter_of(id), Allowance::ONE)?;
             pulled.misleads = first.messages.first().map_or(first.next, |(offset, _)| *offset) < pulled.next;
         }

@@ -124,9 +124,13 @@ impl Turn<'_> {
             Reader::Starting => 0,
             Reader::Moved { .. } | Reader::Stale => return false,
         };
-        let lane = self.state.lane(id);
-        let has_queue = lane.holder().map_or(!self.stock_of(id.group, member).orderly, |holder| holder == member);
-        offset > given && has_queue && lane.phase != Phase::Provisional && offset > self.stock_resume_at(id)
+        let is_provisional = self.state.lane(id).phase == Phase::Provisional;
+        offset > given && self.has_queue(id, member) && !is_provisional && offset > self.stock_resume_at(id)
+    }
+
+    /// Whether a member holds the queue's lock, or reads it without one.
+    pub(super) fn has_queue(&self, id: LaneId, member: MemberId) -> bool {
+        self.state.lane(id).holder().map_or(!self.stock_of(id.group, member).orderly, |holder| holder == member)
     }
 
     pub(super) fn make_stale(&mut self, id: LaneId, member: MemberId) {

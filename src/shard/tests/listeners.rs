@@ -1,5 +1,6 @@
 //! Stock listeners in the tight corners that the model has led them into.
 
+mod batches;
 mod changes;
 mod pull_consumers;
 
@@ -52,11 +53,15 @@ impl Listener {
         self.progress(shard)
     }
 
-    fn pull_with(self, shard: &mut Shard, offset: Offset, filter: Option<TagFilter>) -> Result<usize> {
+    fn try_pull(self, shard: &mut Shard, offset: Offset, filter: Option<TagFilter>) -> Result<Pulled> {
         let (group, from) = (GROUP.into(), first_queue());
         let pull =
             Pull { group, from, offset, max_messages: 32, max_bytes: u64::MAX, filter, lite: false, tenure: None };
-        shard.turn().stock_pull(&pull, self.caller).and_then(Pulled::into_answer).map(|pulled| pulled.messages.len())
+        shard.turn().stock_pull(&pull, self.caller)
+    }
+
+    fn pull_with(self, shard: &mut Shard, offset: Offset, filter: Option<TagFilter>) -> Result<usize> {
+        self.try_pull(shard, offset, filter).and_then(Pulled::into_answer).map(|pulled| pulled.messages.len())
     }
 
     fn pull(self, shard: &mut Shard, offset: Offset) -> Result<usize> {
@@ -117,7 +122,7 @@ fn an_undeclared_group_keeps_order_while_an_absent_member_holds_a_lease() {
     assert!(
         shard
             .turn()
-            .stock_send_to_retry(GROUP, Message { failures: 1, ..message("a", "a1") }, Some(0), elsewhere)
+            .stock_send_to_retry(GROUP, &Message { failures: 1, ..message("a", "a1") }, Some(0), elsewhere)
             .is_err()
     );
 }

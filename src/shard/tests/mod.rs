@@ -4,6 +4,7 @@ mod groups;
 mod listeners;
 mod model;
 mod sends;
+mod visitors;
 
 use std::{collections::BTreeMap, net::SocketAddr, ops::Range};
 
@@ -247,10 +248,14 @@ impl Shard {
     }
 
     fn take(&mut self, member: &str, filter: &str, hold: Millis, request_id: u64) -> Vec<Got> {
+        self.try_take(member, filter, hold, request_id).unwrap()
+    }
+
+    fn try_take(&mut self, member: &str, filter: &str, hold: Millis, request_id: u64) -> Result<Vec<Got>> {
         let (group, member, subscription) =
             (GROUP.into(), member.into(), Subscription { topic: TOPIC.into(), filter: filter.into() });
         let request = Take { group, member, subscription, max_messages: 100, hold, renews: false, request_id, wait: 0 };
-        self.poll(|turn| turn.take(&request, ADDRESS)).unwrap().0
+        self.poll(|turn| turn.take(&request, ADDRESS)).map(|(got, _)| got)
     }
 
     /// Whether the outcome counted.

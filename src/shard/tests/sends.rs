@@ -89,11 +89,11 @@ fn a_copy_that_the_broker_makes_is_a_repeat_only_while_the_first_one_waits() {
         let due = shard.now.wall + 1_000;
         shard.turn().delay(queue, &message("", "x"), due, 7)
     };
-    assert_eq!([delay(&mut shard), delay(&mut shard)], [Some(0), None]);
+    assert_eq!([delay(&mut shard), delay(&mut shard)], [Some((0, 0)), None]);
     // Without compaction, so that the first copy can still be read.
     shard.now.wall += 1_000;
     shard.turn().tick();
-    assert_eq!((shard.held(), delay(&mut shard)), (0..1, Some(1)));
+    assert_eq!((shard.held(), delay(&mut shard)), (0..1, Some((0, 1))));
 }
 
 #[test]

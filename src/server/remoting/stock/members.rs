@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 
 use super::{Call, Reply, Result, queue};
 use crate::{
-    broker::or_never,
     model::{QueueNumber, Refusal, RefusalKind::Busy, Start, TagFilter, limits},
     shard::{Library, StockCaller, StockConsumer, Turn},
     wire::stock::code,
@@ -95,7 +94,7 @@ pub(super) fn heartbeat(call: &mut Call<'_>) -> Result<()> {
     Refusal::past_limit("groups in a heartbeat", consumers.len(), limits::TOPICS_PER_GROUP)?;
     consumers.iter().for_each(|consumer| call.speaks_for(&consumer.group_name));
     // One group's refusal does not keep the client's other groups out.
-    let answers = call.ask(|turn| {
+    let answers = reign.ask(|turn| {
         let join = |data: ConsumerData| {
             let group = data.group_name.clone();
             let joined = rights.group(&group).and_then(|()| {
@@ -117,7 +116,7 @@ pub(super) fn heartbeat(call: &mut Call<'_>) -> Result<()> {
             }
             joined => joined,
         };
-        let answers = futures_util::future::join_all(or_never(answers).await.into_iter().map(settle)).await;
+        let answers = futures_util::future::join_all(answers.await.into_iter().map(settle)).await;
         answers.into_iter().collect::<Result<()>>().map(|()| Reply::default())
     })
 }
@@ -137,9 +136,9 @@ pub(super) fn list(call: &mut Call<'_>) -> Result<()> {
     call.rights.group(group)?;
     call.speaks_for(group);
     let (group, reign, others) = (group.to_owned(), call.session.reign.clone(), call.other_shards());
-    let listed = call.ask(|turn| (turn.stock_peers(&group, address), turn.stock_unagreed(&group, address).is_some()));
+    let listed = reign.ask(|turn| (turn.stock_peers(&group, address), turn.stock_unagreed(&group, address).is_some()));
     call.later(async move {
-        let (mut ids, unagreed) = or_never(listed).await;
+        let (mut ids, unagreed) = listed.await;
         // The Go client would take an error for an empty list, and the next heartbeat reports it.
         if unagreed && others.agree_for(&group, address).await.unwrap_or(false) {
             ids = reign.ask(|turn| turn.stock_peers(&group, address)).await;
@@ -175,9 +174,6 @@ pub(super) fn lock_or_unlock(call: &mut Call<'_>) -> Result<()> {
             named.into_iter().zip(granted).filter_map(|(queue, granted)| granted.then_some(queue)).collect();
         Ok(Reply::json(&json!({"lockOKMQSet": granted})))
     };
-    let (reign, locked) = (call.session.reign.clone(), call.ask(lock));
-    call.later(async move {
-        reign.confirm().await;
-        or_never(locked).await
-    })
+    let locked = call.session.reign.ask_confirmed(lock);
+    call.later(locked)
 }

@@ -18,7 +18,6 @@ use std::{
 
 use bytes::Bytes;
 pub use routes::route_without_leader;
-use tokio::sync::oneshot;
 
 use super::{other_shards::OtherShards, pending::Responder, session::Session};
 use crate::{
@@ -170,13 +169,6 @@ impl Call<'_> {
         let (responder, code) = (self.responder(), self.frame.code);
         self.session.reign.decide(decide, move |reply| respond(responder, code, reply));
         Ok(())
-    }
-
-    /// One turn now, whose result comes once it is committed.
-    fn ask<T: Send + 'static>(&self, decide: impl FnOnce(&mut Turn<'_>) -> T) -> oneshot::Receiver<T> {
-        let (sender, answer) = oneshot::channel();
-        self.session.reign.decide(decide, |decided| drop(sender.send(decided)));
-        answer
     }
 
     /// Answers when `reply` is there, unless the session ends first.

@@ -62,11 +62,6 @@ fn messages(call: &Call<'_>, header: &Header<'_>) -> Result<Vec<(QueueNumber, Me
         true => decode_batch(shared.body.clone(), &shared)?.into_iter().map(|message| (0, message)).collect(),
         false => vec![(0, shared)],
     };
-    let mut inflated = 0;
-    for (_, message) in &messages {
-        inflated += message.inflated_size()?;
-        Refusal::past_limit("bytes in a send once it is inflated", inflated, limits::FRAME_BYTES)?;
-    }
     for (at, (_, message)) in messages.iter_mut().enumerate().filter(|(_, (_, message))| message.id().is_none()) {
         let request = || {
             format!(
@@ -83,6 +78,14 @@ fn messages(call: &Call<'_>, header: &Header<'_>) -> Result<Vec<(QueueNumber, Me
     if messages.is_empty() { Err(Refusal::invalid("a batch needs at least one message")) } else { Ok(messages) }
 }
 
+fn check_inflated(messages: &[(QueueNumber, Message)]) -> Result<()> {
+    let mut inflated = 0;
+    messages.iter().try_for_each(|(_, message)| {
+        inflated += message.inflated_size()?;
+        Refusal::past_limit("bytes in a send once it is inflated", inflated, limits::FRAME_BYTES)
+    })
+}
+
 pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
     let header = header(call.frame)?;
     let host = call.store_host();
@@ -95,12 +98,12 @@ pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
     let (producer, mut messages) =
         (Producer { address, group: header.producer_group, one_way }, messages(call, &header)?);
     let (responder, code, reign) = (call.responder(), call.frame.code, call.session.reign.clone());
-    let sending = &mut call.session.stock.sending;
+    let (sending, sound) = (&mut call.session.stock.sending, check_inflated(&messages));
     let decide = |turn: &mut Turn<'_>| {
         if sending.begin() {
             turn.producer_connected(address);
         }
-        let stored = turn.state().first_queue(header.topic).and_then(|first| {
+        let stored = sound.and_then(|()| turn.state().first_queue(header.topic)).and_then(|first| {
             if sending.would_leave_gap(header.topic, &producer, &messages) {
                 let why = "an earlier send with this key was refused, and this one would leave a gap; send both again";
                 return Err(Busy.because(why));

@@ -81,7 +81,7 @@ impl World {
         self.turns.set(self.turns.get() + 1);
         let mut turn = replicas.leader.turn(&mut replicas.log, &mut replicas.resends, clock(now()));
         let decided = decide(&mut turn);
-        let Effects { woken, new_terms, rebalance, unfinished, awaits_commit } = turn.effects;
+        let Effects { woken, new_terms, rebalance, unfinished, awaits_commit, .. } = turn.effects;
         if !woken.is_empty() {
             replicas.wake(Interest::Group);
         }

@@ -154,7 +154,7 @@ impl StockClient {
             let mut attempt = |turn: &mut Turn<'_>| match turn.stock_pull(&pull, caller) {
                 Ok(pulled) => {
                     let Pulled { queue, messages, next, moved, token, tenure, .. } = pulled.clone();
-                    let waits = messages.is_empty() && !moved && next < offset + SCAN_BUDGET / 2;
+                    let waits = pulled.can_wait() && next < offset + SCAN_BUDGET / 2;
                     pull.tenure = if waits { tenure } else { pull.tenure };
                     let read = |(offset, _)| Delivery::read(turn, &session.world, (queue, offset), token);
                     let fetched = Fetched { deliveries: messages.into_iter().map(read).collect(), next, moved };
@@ -200,9 +200,10 @@ impl StockClient {
         let properties = delivery.message.properties.with(&[(properties::ORIGIN_TOPIC, queue.topic)]);
         let (copy, limit) = (Message { properties, failures: attempts, ..delivery.message.clone() }, self.retry_limit);
         let serve = async move |session: &Session| {
+            let address = session.connection.address;
             let give_up = |turn: &mut Turn<'_>| match place {
-                Some(place) => turn.stock_give_up(&GiveUp { group: GROUP.into(), place, attempts }),
-                None => turn.stock_send_to_retry(GROUP, copy.clone(), limit, session.connection.address),
+                Some(place) => turn.stock_give_up(&GiveUp { group: GROUP.into(), place, attempts }, address),
+                None => turn.stock_send_to_retry(GROUP, &copy, limit, address),
             };
             session.ask(give_up).await
         };

@@ -1,0 +1,82 @@
+//! A listener with a batch size above 1 gives up each message of a failed batch, even if it could not give up the one before.
+
+use super::*;
+use crate::{model::Place, wire::native::GiveUp};
+
+const JAVA: u16 = 2;
+
+/// A listener that has fetched three messages of different keys, and has committed none.
+fn fetched(prepare: impl FnOnce(&mut Shard)) -> (Shard, Listener) {
+    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, JAVA));
+    prepare(&mut shard);
+    shard.send("a1 b1 c1");
+    java.take_queue(&mut shard);
+    assert_eq!(java.pull(&mut shard, 0), Ok(3));
+    (shard, java)
+}
+
+fn hand_back(shard: &mut Shard, listener: Listener, offset: Offset) -> Result<()> {
+    let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
+    let group = shard.leader.state().group_id(GROUP).unwrap();
+    let token = shard.leader.state().lane(lane::LaneId { group, queue }).lease.unwrap().token;
+    let request = GiveUp { group: GROUP.into(), place: Place { shard: 0, queue, offset, token }, attempts: 1 };
+    shard.turn().stock_give_up(&request, listener.caller.address)
+}
+
+fn assert_first_is_not_passed(mut shard: Shard, java: Listener) {
+    assert!(hand_back(&mut shard, java, 1).is_err());
+    assert_eq!(standings(&mut shard), "Waiting Waiting Waiting");
+    assert_eq!([0, 1].map(|offset| hand_back(&mut shard, java, offset)), [Ok(()), Ok(())]);
+    assert_eq!(standings(&mut shard), "Parked Parked Waiting");
+}
+
+#[test]
+fn with_no_sign_of_trouble_a_give_up_needs_no_commit() {
+    let (mut shard, java) = fetched(|_| ());
+    assert_eq!(hand_back(&mut shard, java, 1), Ok(()));
+    assert_eq!(standings(&mut shard), "Done Parked Waiting");
+}
+
+#[test]
+fn a_give_up_that_was_refused_is_not_settled_by_the_next() {
+    let (mut shard, java) = fetched(|_| ());
+    shard.leader.set_room(Room { copies: 0, ..Room::ENDLESS });
+    assert!(hand_back(&mut shard, java, 0).is_err());
+    shard.leader.set_room(Room::ENDLESS);
+    assert_first_is_not_passed(shard, java);
+}
+
+#[test]
+fn a_give_up_that_was_lost_with_its_connection_is_not_settled_by_the_next() {
+    let (mut shard, java) = fetched(|_| ());
+    java.disconnect(&mut shard);
+    let java = Listener::new("java", Language::Java, JAVA + 1);
+    java.heartbeat(&mut shard, "*").unwrap();
+    java.try_pull(&mut shard, 3, None).unwrap();
+    assert_first_is_not_passed(shard, java);
+}
+
+#[test]
+fn a_give_up_that_was_lost_with_the_leader_is_not_settled_by_the_next() {
+    let (mut shard, java) = fetched(|_| ());
+    shard.fail_over();
+    assert_first_is_not_passed(shard, java);
+}
+
+#[test]
+fn a_give_up_that_another_shard_may_have_lost_is_not_settled_by_the_next() {
+    let (shard, java) = fetched(|shard| shard.turn().set_shards(vec![Default::default(); 2]).unwrap());
+    assert_first_is_not_passed(shard, java);
+}
+
+#[test]
+fn a_waiting_pull_is_answered_so_that_the_next_can_bring_the_commit() {
+    let (mut shard, java) = fetched(|shard| shard.turn().set_shards(vec![Default::default(); 2]).unwrap());
+    assert!(java.try_pull(&mut shard, 3, None).unwrap().can_wait());
+    assert!(hand_back(&mut shard, java, 1).is_err());
+    assert!(!java.try_pull(&mut shard, 3, None).and_then(Pulled::into_answer).unwrap().can_wait());
+    java.commit(&mut shard, 1);
+    assert!(java.try_pull(&mut shard, 3, None).unwrap().can_wait());
+    assert_eq!(hand_back(&mut shard, java, 1), Ok(()));
+    assert_eq!(standings(&mut shard), "Done Parked Waiting");
+}
