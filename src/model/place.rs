@@ -1,4 +1,4 @@
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
@@ -14,10 +14,10 @@ pub struct Place {
     pub token: Token,
 }
 
-impl fmt::Display for Place {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { shard, queue: QueueId { topic: TopicId(topic), number }, offset, token } = self;
-        write!(out, "{shard}/{topic}/{number}/{token}/{offset}")
+impl Place {
+    /// The text of a place, up to its offset. All the messages of a pull share it.
+    pub fn prefix(shard: ShardNumber, QueueId { topic: TopicId(topic), number }: QueueId, token: Token) -> String {
+        format!("{shard}/{topic}/{number}/{token}/")
     }
 }
 

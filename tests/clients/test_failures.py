@@ -28,6 +28,16 @@ def test_a_listener_s_own_retry_limit_parks_the_key_with_what_it_had_fetched_of_
     assert_in_order(sent, consumer, repeats=True)
 
 
+@pytest.mark.parametrize("client", ["java4", "java5", "go"])
+def test_a_give_up_that_waits_for_a_commit_costs_the_listener_no_further_attempt(shards, client):
+    shards[0].send(*({"key": "k", "body": body} for body in ["create", "pay"]))
+    consumer = shards[0].consumer(client, handler=failing(b"pay"), settings=ONE_RETRY)
+    wait_for("the dead letter", shards[0].letters)
+    # Go counts from 1 where Java counts from 0.
+    assert consumer.bodies() == [b"create"] + [b"pay"] * (3 if client == "go" else 2)
+    assert shards[0].standings() == {"create": "Done", "pay": "Parked"}
+
+
 def test_giving_up_a_message_without_a_key_parks_the_queue_s_other_keyless_messages(one_queue):
     one_queue.send({"body": "pay"}, {"body": "ship"}, {"key": "k", "body": "keyed"})
     consumer = one_queue.consumer("java5", handler=failing(b"pay"), settings=ONE_RETRY)

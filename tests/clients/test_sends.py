@@ -109,6 +109,8 @@ def test_a_refused_send_bars_only_its_own_key_s_sends_that_were_already_behind_i
         (b"x", {"i": key("a"), "a": "other"}, 0),
         (b"x", {"i": key("a"), "one_way": True}, None),
         (b"x", {"i": key("b")}, 0),
+        (zlib.compress(bytes(9_000))[:-6], {"i": key("c"), "f": 1}, ILLEGAL),
+        (b"x", {"i": key("c")}, BUSY),
         (b"x", {}, 0),
     ]
     connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
@@ -156,10 +158,11 @@ def test_a_compressed_body_that_is_empty_or_broken_stops_and_hides_nothing(broke
     assert consumer.bodies() == [b"", b"plain", b"after"]
 
 
+@pytest.mark.parametrize("ordering", ["Key", "Queue"])
 @pytest.mark.parametrize("client", GRPC)
-def test_grpc_messages_without_a_message_group_do_not_wait_for_each_other(broker, client):
+def test_grpc_messages_without_a_message_group_do_not_wait_for_each_other(broker, client, ordering):
     broker.topic("jobs", queues=1)
-    broker.group(topics=["jobs"], ordering="Key")
+    broker.group(topics=["jobs"], ordering=ordering)
     producer = broker.producer(client, "jobs")
     for _ in range(3):
         producer.send(Message(None, b"job"))

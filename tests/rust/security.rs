@@ -9,6 +9,7 @@ use orderlymq::{
     server::{Options, Replication, Security, Server},
     wire::{
         Cluster, Connection, Credentials, TcpDialer,
+        admin::Describe,
         native::{Join, Receive, Subscription},
     },
 };
@@ -100,6 +101,10 @@ async fn a_member_that_loses_its_right_to_a_topic_receives_no_more_of_it_even_by
     send_all(&Client::from(server.local()).producer(TOPIC).start().await.unwrap(), ["k1"]).await;
     let refused = waiting.await.unwrap_err();
     assert!(matches!(&refused, CallError::Refused(refusal) if refusal.kind == RefusalKind::Forbidden), "{refused}");
+
+    link.request(&join, PATIENCE).await.unwrap_err();
+    let report = server.local().link(0, PATIENCE).await.unwrap().request(&Describe::default(), PATIENCE).await.unwrap();
+    assert!(report.groups[0].refused.as_ref().is_some_and(|why| why.contains(TOPIC)), "{:?}", report.groups[0]);
 }
 
 #[tokio::test]

@@ -47,7 +47,7 @@ pub fn is_bulk(frame: &Frame) -> bool {
 
 /// A buffer that an answer with these messages is unlikely to outgrow.
 pub fn buffer_for<'a>(messages: impl IntoIterator<Item = &'a Stored>) -> Vec<u8> {
-    Vec::with_capacity(messages.into_iter().map(|stored| stored.message.size() + 96).sum::<usize>() + 256)
+    Vec::with_capacity(messages.into_iter().map(|stored| stored.message.size() + 160).sum::<usize>() + 256)
 }
 
 pub struct Pending {

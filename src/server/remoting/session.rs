@@ -41,7 +41,8 @@ impl Session {
 
     /// Runs `task` for as long as this session lasts.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.ended.clone().run_until_cancelled_owned(task));
+        // Unboxed, a poll's few kilobytes of state would be copied several times on their way into the runtime.
+        tokio::spawn(self.ended.clone().run_until_cancelled_owned(Box::pin(task)));
     }
 }
 

@@ -57,13 +57,15 @@ pub(super) fn pull(call: &mut Call<'_>) -> Result<()> {
             "nextBeginOffset" => pulled.next, "minOffset" => pulled.bounds.start, "maxOffset" => pulled.bounds.end,
             "suggestWhichBrokerId" => 0,
         ];
+        let token = pulled.token.filter(|_| caller.library.language == Language::Java && !messages.is_empty());
+        let prefix = token.map(|token| Place::prefix(shard, pulled.queue, token));
         let mut out = buffer_for(messages);
         to.frame(status, fields, bytes::Bytes::new()).encode_with(&mut out, |out| {
             for stored in messages {
                 let start = out.len();
                 encode_record(out, &topic, number, host, stored);
-                if let Some(token) = pulled.token.filter(|_| caller.library.language == Language::Java) {
-                    let place = Place { shard, queue: pulled.queue, offset: stored.offset, token };
+                if let Some(prefix) = &prefix {
+                    let place = format_args!("{prefix}{}", stored.offset);
                     append_property(out, start, &stored.message.properties, properties::PLACE, place);
                 }
             }
