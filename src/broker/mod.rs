@@ -12,6 +12,7 @@
 mod batch;
 mod config;
 mod election;
+mod letters;
 mod level;
 mod machine;
 mod mark;
@@ -34,6 +35,7 @@ mod syncer;
 mod threads;
 mod transfer;
 mod upkeep;
+mod waiters;
 
 use std::{
     sync::{
@@ -48,10 +50,12 @@ pub use election::Role;
 pub use machine::state_of;
 pub use node::Identity;
 pub use peer::{Introduce, Purpose};
-pub use reign::{Attempt, Interest, Reign};
+use reign::Attempt;
+pub use reign::Reign;
 pub use rollback::Sender;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use waiters::Interest;
 
 use self::{machine::Machine, mark::Mark, node::Node, threads::blocking};
 use crate::{

@@ -33,7 +33,7 @@ type Wanted = Vec<(Offset, IndexEntry)>;
 
 impl Reign {
     /// Runs a read that begins at `position`, on a thread of its own if it may have to wait for the disk.
-    async fn reading<T: Send + 'static>(
+    pub(super) async fn reading<T: Send + 'static>(
         &self,
         position: Option<Position>,
         read: impl FnOnce(&Store) -> T + Send + 'static,
@@ -56,7 +56,8 @@ impl Reign {
             Ok(handed) if handed.is_empty() => {
                 let interests =
                     handed.topics.iter().copied().map(Interest::Topic).chain([Interest::Group(handed.group)]).collect();
-                Attempt::Found(Ok(handed), interests)
+                let pool = handed.pool;
+                Attempt::Found(Ok(handed), interests, pool)
             }
             handed => Attempt::Done(handed),
         };
@@ -70,10 +71,15 @@ impl Reign {
         encode: impl FnOnce(Received) -> T + Send + 'static,
     ) -> Result<T, Refusal> {
         let oldest = handouts.iter().filter_map(|handout| Some(handout.messages.first()?.1.position)).min();
+        let skew = self.skew();
         let read = move |store: &Store| {
             let (mut batches, unread): (Vec<_>, Vec<_>) =
                 handouts.into_iter().map(|handout| read_handout(store, handout)).unzip();
             batches.retain(|batch| !batch.deliveries.is_empty());
+            batches
+                .iter_mut()
+                .flat_map(|batch| &mut batch.deliveries)
+                .for_each(|delivery| skew.show(&mut delivery.stored));
             let received = Received { batches, recalled, revoked };
             let failure = unread.iter().flatten().next().filter(|_| received == Received::default());
             (failure.map_or_else(|| Ok(encode(received)), |(_, refusal)| Err(refusal.clone())), unread)
@@ -96,7 +102,7 @@ impl Reign {
                 pull.tenure = pulled.tenure;
                 let interests =
                     pulled.group.map(Interest::Terms).into_iter().chain([Interest::Queue(pulled.queue)]).collect();
-                Attempt::Found(Ok(pulled), interests)
+                Attempt::Found(Ok(pulled), interests, None)
             }
             pulled => Attempt::Done(pulled),
         };
@@ -109,7 +115,7 @@ impl Reign {
             let taken = take(turn);
             turn.effects.awaits_commit = true;
             match turn.effects.awaits_progress {
-                Some(group) => Attempt::Found(taken, vec![Interest::Group(group)]),
+                Some(group) => Attempt::Found(taken, vec![Interest::Group(group)], None),
                 None => Attempt::Done(taken),
             }
         };
@@ -122,7 +128,7 @@ impl Reign {
         mut pulled: Pulled,
         encode: impl FnOnce(&Pulled, &[Stored]) -> T + Send + 'static,
     ) -> Result<T, Refusal> {
-        let position = pulled.messages.first().map(|(_, entry)| entry.position);
+        let (position, skew) = (pulled.messages.first().map(|(_, entry)| entry.position), self.skew());
         let read = move |store: &Store| {
             let mut messages = Vec::with_capacity(pulled.messages.len());
             for (read, (offset, _)) in store.each_message(pulled.queue, &pulled.messages).zip(&pulled.messages) {
@@ -135,6 +141,7 @@ impl Reign {
                     }
                 }
             }
+            messages.iter_mut().for_each(|stored| skew.show(stored));
             Ok(encode(&pulled, &messages))
         };
         self.reading(position, read).await
@@ -166,9 +173,12 @@ impl Reign {
             Ok::<_, Refusal>((queue, first.max(query.from)..at(query.until)?.unwrap_or(held.end), held.start))
         };
         let (queue, offsets, start) = self.ask(bounds).await?;
-        let (store, end) = (self.broker.store.clone(), offsets.end);
-        let (wanted, messages, next) =
+        let (store, end, skew) = (self.broker.store.clone(), offsets.end, self.skew());
+        let [since, until] = [query.since, query.until].map(|wall| wall.map(|wall| skew.to_shard(wall)));
+        let query = Query { since, until, ..query };
+        let (wanted, mut messages, next) =
             at_low_priority(move || search(&store, &query, queue, offsets, start)).await.map_err(unreadable)?;
+        messages.iter_mut().for_each(|stored| skew.show(stored));
         let items = self.ask(|turn| turn.standings(queue, &wanted, messages)).await?;
         Ok(Page { items, next: (next < end).then_some(next) })
     }

@@ -3,7 +3,10 @@
 use std::{
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, Weak},
+    sync::{
+        Arc,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -16,29 +19,22 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Broker, batch::Batches, membership::Census};
+use super::{
+    Broker,
+    batch::Batches,
+    membership::Census,
+    waiters::{Interest, Waiter, Waiters},
+};
 use crate::{
-    model::{QueueId, TopicId, limits, unix_millis},
-    shard::{Effects, GroupId, Leader, Log, Now, Sabotage, Turn},
+    model::{limits, unix_millis},
+    shard::{Effects, Leader, Log, Now, Pool, Sabotage, Skew, Turn},
     wire::report::Version,
 };
 
-/// Something that a long poll waits for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Interest {
-    Queue(QueueId),
-    Topic(TopicId),
-    /// Any change in the group.
-    Group(GroupId),
-    /// A change in the group other than progress.
-    Terms(GroupId),
-    Shape,
-}
-
 /// One try of a long poll. If the time is up, what it has `Found` does for an answer.
-pub enum Attempt<T> {
+pub(super) enum Attempt<T> {
     Done(T),
-    Found(T, Vec<Interest>),
+    Found(T, Vec<Interest>, Option<Pool>),
 }
 
 struct Taken {
@@ -55,6 +51,8 @@ pub struct Reign {
     /// Wakes the sequencer.
     pub(super) decided: Notify,
     pub(super) census: Mutex<Census>,
+    /// The [`Skew`] of the last turn, for the messages that are read after it.
+    skew: AtomicI64,
     /// For each connection of a stock consumer: how to tell it that a group should rebalance.
     listeners: Arc<Mutex<FxHashMap<SocketAddr, Listener>>>,
 }
@@ -67,25 +65,6 @@ pub(super) struct Core {
     pub sure_until: Instant,
     /// Takes no more turns.
     pub ending: bool,
-}
-
-#[derive(Default)]
-pub(super) struct Waiters(FxHashMap<Interest, Vec<Weak<Notify>>>);
-
-impl Waiters {
-    pub fn wake(&mut self, interest: Interest) {
-        if !self.0.is_empty() {
-            self.0.remove(&interest).iter().flatten().filter_map(Weak::upgrade).for_each(|waiter| waiter.notify_one());
-        }
-    }
-
-    /// Forgets polls that have ended.
-    pub fn prune(&mut self) {
-        self.0.retain(|_, waiters| {
-            waiters.retain(|waiter| waiter.strong_count() > 0);
-            !waiters.is_empty()
-        });
-    }
 }
 
 impl Reign {
@@ -101,6 +80,7 @@ impl Reign {
             core: Mutex::new(core),
             decided: Notify::new(),
             census: Mutex::default(),
+            skew: AtomicI64::new(0),
             listeners: Arc::default(),
         }
     }
@@ -109,10 +89,17 @@ impl Reign {
         &self.broker
     }
 
+    pub(super) fn skew(&self) -> Skew {
+        Skew(self.skew.load(Relaxed))
+    }
+
     fn turn<T>(&self, core: &mut Core, at: Instant, decide: impl FnOnce(&mut Turn<'_>) -> T) -> (T, Taken) {
         let (shape, written) = (core.leader.version().shape, core.batches.written);
         let mut resends = self.broker.machine.resends.lock();
         let mut turn = core.leader.turn(&mut core.batches, &mut resends, self.broker.now(at));
+        if turn.skew() != self.skew() {
+            self.skew.store(turn.skew().0, Relaxed);
+        }
         let decided = decide(&mut turn);
         let Effects { woken, new_terms, rebalance, unfinished, awaits_commit, .. } = turn.effects;
         drop(resends);
@@ -193,30 +180,29 @@ impl Reign {
 
     /// Tries until `attempt` is done or `wait` has passed. An attempt that changes nothing is answered without
     /// waiting for other requests' entries, so it may rest only on what is committed.
-    pub async fn poll<T>(&self, wait: Duration, mut attempt: impl FnMut(&mut Turn<'_>) -> Attempt<T>) -> T {
+    pub(super) async fn poll<T>(&self, wait: Duration, mut attempt: impl FnMut(&mut Turn<'_>) -> Attempt<T>) -> T {
         enum Next<T> {
             Answer(T, Option<oneshot::Receiver<()>>),
-            Wait(Option<Arc<Notify>>),
+            Wait(Instant),
+            Again,
             Never,
         }
         let deadline = Instant::now() + wait.min(Duration::from_millis(limits::POLL_WAIT));
-        let mut step = || {
+        let mut step = |waiter: &mut Option<Waiter>| {
             let (mut core, at) = (self.core.lock(), Instant::now());
             if core.ending {
                 return Next::Never;
             }
             match self.turn(&mut core, at, &mut attempt) {
                 (Attempt::Found(..), Taken { unfinished: true, .. }) if at < deadline + Duration::from_secs(1) => {
-                    Next::Wait(None)
+                    Next::Again
                 }
-                (Attempt::Found(_, interests), _) if at < deadline => {
-                    let waiter = Arc::new(Notify::new());
-                    for interest in interests {
-                        core.waiters.0.entry(interest).or_default().push(Arc::downgrade(&waiter));
-                    }
-                    Next::Wait(Some(waiter))
+                (Attempt::Found(_, interests, pool), _) if at < deadline => {
+                    *waiter = Some(core.waiters.add(interests, pool, waiter.take()));
+                    Next::Wait(pool.map_or(deadline, |_| deadline.min(at + Duration::from_millis(Pool::RENEW_AFTER))))
                 }
-                (Attempt::Done(found) | Attempt::Found(found, _), taken) => {
+                (Attempt::Done(found) | Attempt::Found(found, ..), taken) => {
+                    *waiter = None;
                     let sure = at < core.sure_until;
                     let committed = (!sure || taken.awaits_commit).then(|| {
                         let (sender, committed) = oneshot::channel();
@@ -228,17 +214,19 @@ impl Reign {
                 }
             }
         };
+        let mut waiter = None;
         loop {
-            match step() {
+            match step(&mut waiter) {
                 Next::Answer(found, None) => return found,
                 Next::Answer(found, Some(committed)) => {
                     Answer(committed).await;
                     return found;
                 }
-                Next::Wait(Some(waiter)) => {
-                    tokio::time::timeout_at(deadline, waiter.notified()).await.unwrap_or_default()
+                Next::Wait(until) => {
+                    let waiter = waiter.as_mut().expect("the poll was entered among the waiters");
+                    tokio::time::timeout_at(until, waiter.woken()).await.unwrap_or_default()
                 }
-                Next::Wait(None) => tokio::task::yield_now().await,
+                Next::Again => tokio::task::yield_now().await,
                 Next::Never => std::future::pending().await,
             }
         }
@@ -258,7 +246,7 @@ impl Reign {
     pub async fn watch(&self, seen: Option<Version>, wait: Duration) -> Version {
         self.poll(wait, |turn| match turn.version() {
             version if seen.is_some_and(|seen| seen.shape == version.shape) => {
-                Attempt::Found(version, vec![Interest::Shape])
+                Attempt::Found(version, vec![Interest::Shape], None)
             }
             version => Attempt::Done(version),
         })

@@ -93,6 +93,23 @@ impl Reign {
     }
 
     pub(super) async fn keep_time(&self) -> Infallible {
+        tokio::select! {
+            never = self.keep_ticking() => never,
+            never = self.release_delays() => never,
+        }
+    }
+
+    /// Each step waits for its commit, so delays that fall due together go as fast as the replicas take them.
+    async fn release_delays(&self) -> Infallible {
+        loop {
+            let is_sure = Instant::now() < self.core.lock().sure_until;
+            if !is_sure || !self.ask(|turn| turn.release_delayed()).await {
+                tokio::time::sleep(TICK).await;
+            }
+        }
+    }
+
+    async fn keep_ticking(&self) -> Infallible {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut ticked_at = Instant::now();

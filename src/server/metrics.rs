@@ -33,10 +33,13 @@ type Metric<Value> = (&'static str, MetricType, &'static str, Value);
 type Of<Subject> = fn(&Subject) -> f64;
 type OfGroup = fn(&GroupReport, Millis) -> f64;
 
-const OF_SHARD: [Metric<Of<Report>>; 7] = [
+const OF_SHARD: [Metric<Of<Report>>; 8] = [
     ("shard_term", Gauge, "The Raft term, which rises with each election", |shard| shard.term as f64),
     ("shard_feature_level", Gauge, "The level that a version must support to read the shard", |shard| {
         shard.feature_level.into()
+    }),
+    ("shard_clock_jump_seconds", Gauge, "How far the leader's wall clock has lately jumped", |shard| {
+        shard.clock_jump as f64 / 1000.0
     }),
     ("shard_replicas_wanted", Gauge, "Replicas that the shard should have", |shard| shard.wanted_replicas.into()),
     ("shard_replicas_in_sync", Gauge, "Voting replicas that are up to date", |shard| shard.replicas_in_sync() as f64),

@@ -188,14 +188,14 @@ impl Turn<'_> {
             )));
         }
         if *old != config {
-            self.emit(Change::Topic { id, config, at: self.now.wall });
+            self.emit(Change::Topic { id, config, at: self.now.time });
         }
         Ok(())
     }
 
     pub(super) fn create_topic(&mut self, config: TopicConfig) -> TopicId {
         let id = TopicId(self.state.last_id + 1);
-        self.emit(Change::Topic { id, config, at: self.now.wall });
+        self.emit(Change::Topic { id, config, at: self.now.time });
         id
     }
 
@@ -272,7 +272,7 @@ impl Turn<'_> {
         Refusal::past_limit("groups", self.state.groups.len() + 1, limits::GROUPS)?;
         let id = GroupId(self.state.last_id + 1);
         // Strictly after every stored message, so that "latest" can mean "since the group was made".
-        self.emit(Change::Group { id, config, parent, at: self.now.wall.max(self.state.clock + 1) });
+        self.emit(Change::Group { id, config, parent, at: self.now.time.max(self.state.clock + 1) });
         Ok(id)
     }
 

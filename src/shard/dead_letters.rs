@@ -8,12 +8,12 @@ use super::{
     history::{Fate, Mark},
     lane::{Failure, Hold, LaneId, OpenKey},
     members::owner_of,
-    progress::unit_of,
+    progress::{Allowance, unit_of},
 };
 use crate::{
     model::{
-        KeyId, Message, MessageModel, Offset, Ordering, QueueId,
-        RefusalKind::{Busy, Conflict},
+        IndexEntry, KeyId, Message, MessageModel, Offset, Ordering, QueueId,
+        RefusalKind::{Busy, Conflict, NoGroup},
         Stored, TagFilter, TopicId, key_id, limits, names,
         properties::{self, ORIGIN_OFFSET, ORIGIN_QUEUE, ORIGIN_TOPIC, ORIGIN_TOPIC_ID},
     },
@@ -30,6 +30,17 @@ const RESOLVE_PAGE: usize = 10_000;
 
 /// The lane, offset and key of a dead letter's original.
 type Original = (LaneId, Offset, KeyId);
+
+/// Some of a group's pending dead letters. The caller reads them, and comes back with their copies in a later turn.
+#[derive(Debug, Clone)]
+pub struct LetterPage {
+    group: GroupId,
+    /// `None` if the group has never had a dead letter.
+    pub queue: Option<QueueId>,
+    pub letters: Vec<(Offset, IndexEntry)>,
+    /// The offsets that are left for later pages.
+    rest: Range<Offset>,
+}
 
 /// The original that a pending dead letter keeps from retention.
 pub fn pending_origin(copy: &Message) -> Option<(QueueId, Offset)> {
@@ -103,34 +114,34 @@ impl Turn<'_> {
         Some(offset)
     }
 
-    /// The pending dead letters in `offsets`, as many as fit, and the first offset that was not looked at.
-    fn pending(
-        &self,
-        head: GroupId,
-        key: Option<KeyId>,
-        offsets: Range<Offset>,
-        most: usize,
-        bytes: usize,
-    ) -> Result<(Vec<Stored>, Offset)> {
-        let letters = &self.state.groups[&head].letters;
-        let Some(queue) = self.state.letter_queue(head) else { return Ok((Vec::new(), offsets.end)) };
-        let (mut wanted, mut size) = (Vec::new(), 0);
-        let next =
-            self.scan(queue, offsets.start.max(letters.resolved_below)..offsets.end, most, |offset, entry| {
-                if wanted.len() == most || size > bytes {
-                    return false;
-                }
-                if key.is_none_or(|key| key == entry.traits.key) && letters.is_pending(entry.traits.key, offset) {
-                    wanted.push(offset);
-                    size += entry.size as usize;
-                }
-                true
-            })?;
-        Ok((wanted.into_iter().map(|offset| Ok(self.log.read(queue, offset)?.1)).collect::<Result<_>>()?, next))
+    /// The first pending dead letters in `offsets`, as many as fit.
+    fn pending(&self, group: &str, key: Option<&str>, offsets: Range<Offset>, most: usize) -> Result<LetterPage> {
+        let (group, key) = (self.state.group_id(group)?, key.map(|key| key_id(key.as_bytes())));
+        let mut page = LetterPage { group, queue: self.state.letter_queue(group), letters: Vec::new(), rest: 0..0 };
+        let Some(queue) = page.queue else { return Ok(page) };
+        let (letters, end) = (&self.state.groups[&group].letters, offsets.end.min(self.log.end(queue)));
+        let mut allowance = Allowance { messages: most, bytes: limits::REPLY_BYTES as u64 };
+        let next = self.scan(queue, offsets.start.max(letters.resolved_below)..end, most, |offset, entry| {
+            if allowance.is_spent() {
+                return false;
+            }
+            if key.is_none_or(|key| key == entry.traits.key) && letters.is_pending(entry.traits.key, offset) {
+                page.letters.push((offset, *entry));
+                allowance.spend(entry);
+            }
+            true
+        })?;
+        Ok(LetterPage { rest: next..end, ..page })
     }
 
-    fn letters_end(&self, head: GroupId) -> Offset {
-        self.state.letter_queue(head).map_or(0, |queue| self.log.end(queue))
+    /// Leaves out the copies whose letters were resolved while they were being read.
+    fn still_pending(&self, page: &LetterPage, copies: Vec<Stored>) -> Result<Vec<Stored>> {
+        let group =
+            self.state.groups.get(&page.group).ok_or_else(|| NoGroup.because("the group has just been deleted"))?;
+        let is_pending = |(_, (offset, entry)): &(Stored, &(Offset, IndexEntry))| {
+            group.letters.is_pending(entry.traits.key, *offset)
+        };
+        Ok(copies.into_iter().zip(&page.letters).filter(is_pending).map(|(copy, _)| copy).collect())
     }
 
     /// `None` if it is no longer there, or its group keeps no order.
@@ -164,23 +175,31 @@ impl Turn<'_> {
         }
     }
 
-    pub fn list_dead_letters(&self, request: &ListDeadLetters) -> Result<Page<DeadLetter>> {
-        let (head, key) =
-            (self.state.group_id(&request.group)?, request.key.as_ref().map(|key| key_id(key.as_bytes())));
-        let end = self.letters_end(head);
-        let (copies, next) = self.pending(head, key, request.from..end, LIST_PAGE, limits::REPLY_BYTES)?;
+    pub fn letters_to_list(&self, request: &ListDeadLetters) -> Result<LetterPage> {
+        self.pending(&request.group, request.key.as_deref(), request.from..Offset::MAX, LIST_PAGE)
+    }
+
+    pub fn list_dead_letters(&self, page: &LetterPage, copies: Vec<Stored>) -> Result<Page<DeadLetter>> {
+        let copies = self.still_pending(page, copies)?;
         Ok(Page {
-            items: copies.into_iter().map(|copy| self.describe_letter(head, copy)).collect(),
-            next: (next < end).then_some(next),
+            items: copies.into_iter().map(|copy| self.describe_letter(page.group, copy)).collect(),
+            next: (!page.rest.is_empty()).then_some(page.rest.start),
         })
     }
 
-    pub fn resolve_dead_letters(&mut self, request: &ResolveDeadLetters) -> Result<Resolved> {
-        let (head, key) =
-            (self.state.group_id(&request.group)?, request.key.as_ref().map(|key| key_id(key.as_bytes())));
+    pub fn letters_to_resolve(&self, request: &ResolveDeadLetters) -> Result<LetterPage> {
         let offsets = request.rest.clone().unwrap_or(0..Offset::MAX);
-        let offsets = offsets.start..offsets.end.min(self.letters_end(head));
-        let (copies, next) = self.pending(head, key, offsets.clone(), RESOLVE_PAGE, limits::REPLY_BYTES)?;
+        self.pending(&request.group, request.key.as_deref(), offsets, RESOLVE_PAGE)
+    }
+
+    pub fn resolve_dead_letters(
+        &mut self,
+        request: &ResolveDeadLetters,
+        page: &LetterPage,
+        copies: Vec<Stored>,
+    ) -> Result<Resolved> {
+        let (head, key) = (page.group, request.key.as_ref().map(|key| key_id(key.as_bytes())));
+        let copies = self.still_pending(page, copies)?;
         let redrive = request.resolution == Resolution::Redrive;
         let mut count = copies.len() as u64;
         // After a reset, the keys that are still out have no place in the lane yet.
@@ -211,12 +230,12 @@ impl Turn<'_> {
         }
         changed.into_iter().for_each(|lane| self.fetch_freed_keys(lane));
         if count > 0 {
-            self.emit(Change::Resolved { group: head, key, below: next, count });
+            self.emit(Change::Resolved { group: head, key, below: page.rest.start, count });
         }
         if redrive && request.rest.is_none() {
             count += self.revive_exhausted(head, key)?;
         }
-        Ok(Resolved { count, rest: (next < offsets.end).then_some(next..offsets.end) })
+        Ok(Resolved { count, rest: Some(page.rest.clone()).filter(|rest| !rest.is_empty()) })
     }
 
     /// Refuses the redrive of a message that no consumer would get.

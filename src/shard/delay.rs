@@ -1,7 +1,7 @@
 //! Delayed messages. They wait in a topic with one queue per delay level, so each queue falls due in order.
 //! A delay between two levels takes several steps.
 
-use super::{Change, Result, Turn, send::Facts};
+use super::{Change, Result, Turn, progress::Allowance, report_failure, send::Facts};
 use crate::model::{
     Message, Millis, Offset, Placement, QueueId, QueueNumber, Refusal, RefusalKind::Conflict, Span, TopicConfig,
     TopicId, limits, names, properties,
@@ -14,8 +14,8 @@ pub const DEFAULT_DELAY_LEVELS: &str = "1s,5s,10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m
 
 /// On a waiting copy: the topic and queue that it is for.
 const TARGET: &str = "ORDERLY_TARGET";
-/// The most messages that one tick moves from one level.
-const RELEASE_BATCH: Offset = 512;
+/// The most that one step moves.
+const RELEASE: Allowance = Allowance { messages: if cfg!(test) { 8 } else { 2_048 }, bytes: limits::MIB as u64 };
 
 /// The queue that a waiting copy is for.
 pub(super) fn target_of(copy: &Message) -> Option<QueueId> {
@@ -47,7 +47,7 @@ impl Turn<'_> {
             _ => Ok(None),
         };
         let [level, seconds, millis, time, start] = properties::DELAYS.map(number);
-        let until = time?.or(start?).map(|time| time.saturating_sub(self.now.wall));
+        let until = time?.or(start?).map(|wall| self.now.skew.to_shard(wall).saturating_sub(self.now.time));
         let delay = level?
             .map(|level| self.level_delay(level))
             .or(seconds?.map(|seconds| seconds.saturating_mul(SECOND)))
@@ -56,14 +56,14 @@ impl Turn<'_> {
         if delay.is_some_and(|delay| delay > limits::DELAY_MAX) {
             return Err(Refusal::invalid("a message can be delayed by at most 72 hours"));
         }
-        Ok(delay.map(|delay| self.now.wall + delay))
+        Ok(delay.map(|delay| self.now.time + delay))
     }
 
     pub(super) fn check_delay_keeps_order(&self, topic: TopicId, facts: &Facts<'_>) -> Result<()> {
         let name = &self.state.topics[&topic].config.name;
-        let mut readers = self.state.groups.values().filter(|group| group.config.topics.contains(name)).peekable();
+        let mut readers = self.state.readers_of(name).map(|id| &self.state.groups[&id]).peekable();
         let unread = readers.peek().is_none();
-        let why = match readers.find(|group| group.parent.is_none() && group.keeps_order()) {
+        let why = match readers.find(|group| group.keeps_order()) {
             Some(group) => format!("group {} reads topic {name} in order", group.config.name),
             None if unread && !facts.key.is_empty() => "it has a key".into(),
             None => return Ok(()),
@@ -100,34 +100,49 @@ impl Turn<'_> {
             let placement = Placement(vec![Span { shard: self.state.shard, queues: limits::DELAY_LEVELS as u16 }]);
             self.create_topic(TopicConfig { placement, ..TopicConfig::new(names::DELAY_TOPIC, 1) })
         });
-        let (levels, left) = (&self.live.settings.delay_levels, due.saturating_sub(self.now.wall));
+        let (levels, left) = (&self.live.settings.delay_levels, due.saturating_sub(self.now.time));
         let number = levels.partition_point(|&level| level <= left).saturating_sub(1) as u16;
         let copy = Message { properties, ..message.clone() };
         (number, self.store_with(QueueId { topic, number }, &copy, &Facts::of(&copy), fingerprint))
     }
 
-    pub(super) fn release_delayed(&mut self) -> Result<()> {
-        for queue in self.state.queues_of(names::DELAY_TOPIC) {
-            let wait = self.level_delay(u64::from(queue.number) + 1);
-            let (first, mut bytes, mut start) = (self.state.queue(queue).start, 0, 0);
-            if self.oldest(queue)?.is_none_or(|oldest| oldest + wait > self.now.wall)
-                || self.check_room_for_copies().is_err()
-            {
-                continue;
+    /// Moves on some of the messages whose wait is over. Returns whether more may be due, so that it should be called again
+    /// as soon as this step is committed.
+    pub fn release_delayed(&mut self) -> bool {
+        let (mut allowance, mut levels) = (RELEASE, self.state.queues_of(names::DELAY_TOPIC).collect::<Vec<_>>());
+        // Each level comes first in turn, so that a crowded one does not hold up the others.
+        self.live.delay_steps += 1;
+        let first = self.live.delay_steps % levels.len().max(1);
+        levels.rotate_left(first);
+        for queue in levels {
+            if !allowance.is_spent() && self.check_room_for_copies().is_ok() {
+                report_failure(self.release_level(queue, &mut allowance));
             }
-            let mut due = Vec::new();
-            for (offset, entry) in (first..).zip(self.entries(queue, first..first + RELEASE_BATCH)?) {
-                if entry.traits.stored_at + wait > self.now.wall || bytes > limits::MIB as u64 {
-                    break;
-                }
-                due.push(self.log.read(queue, offset)?.1.message);
-                (start, bytes) = (offset + 1, bytes + u64::from(entry.size));
-            }
-            due.into_iter().for_each(|message| self.step(message));
-            self.emit(Change::Trimmed { queue, start, bytes, dropped: 0 });
-            // All levels together could be more than one entry can carry.
-            self.log.boundary();
         }
+        allowance.is_spent()
+    }
+
+    fn release_level(&mut self, queue: QueueId, allowance: &mut Allowance) -> Result<()> {
+        let due_before = (self.now.time + 1).saturating_sub(self.level_delay(u64::from(queue.number) + 1));
+        if self.oldest(queue)?.is_none_or(|oldest| oldest >= due_before) {
+            return Ok(());
+        }
+        let (first, mut left, mut due, mut bytes) = (self.state.queue(queue).start, *allowance, Vec::new(), 0);
+        let start = self.scan(queue, first..Offset::MAX, 64, |offset, entry| {
+            let goes = entry.traits.stored_at < due_before && !left.is_spent();
+            if goes {
+                left.spend(entry);
+                due.push(offset);
+                bytes += u64::from(entry.size);
+            }
+            goes
+        })?;
+        let due = due.into_iter().map(|offset| self.log.read(queue, offset)).collect::<Result<Vec<_>>>()?;
+        due.into_iter().for_each(|(_, stored)| self.step(stored.message));
+        self.emit(Change::Trimmed { queue, start, bytes, dropped: 0 });
+        // All levels together could be more than one entry can carry.
+        self.log.boundary();
+        *allowance = left;
         Ok(())
     }
 
@@ -136,7 +151,7 @@ impl Turn<'_> {
         let Some(target) = target_of(&message).filter(|target| self.state.topics.contains_key(&target.topic)) else {
             return;
         };
-        if let Some(due) = message.properties.parsed(properties::DUE).filter(|due| *due > self.now.wall) {
+        if let Some(due) = message.properties.parsed(properties::DUE).filter(|due| *due > self.now.time) {
             self.put_off(target, &message, due, 0);
             return;
         }

@@ -6,6 +6,7 @@ use super::{
     Change, Result, Sabotage, Turn,
     group::{GroupId, MemberId},
     lane::{Hold, LaneId, Lease, OpenKey, Out, Phase, Run},
+    members::VISITOR_LEASE,
     mode::Obstacle,
     progress::Allowance,
 };
@@ -36,6 +37,17 @@ pub struct Handed {
     /// What to wait for if there is nothing.
     pub group: GroupId,
     pub topics: Vec<TopicId>,
+    pub pool: Option<Pool>,
+}
+
+/// Requests that can all take the same messages, so that one of them finding nothing speaks for the rest: those of a group's
+/// visitors for one topic.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Pool(GroupId, TopicId);
+
+impl Pool {
+    /// A request that waits in a pool must be tried this often all the same, since that keeps its member in the group.
+    pub const RENEW_AFTER: Millis = VISITOR_LEASE * 2 / 3;
 }
 
 impl Handed {
@@ -177,7 +189,10 @@ impl Turn<'_> {
         if !round.handouts.is_empty() {
             live.served_at = self.now.steady;
         }
+        // A member gets only one message at a time that is suspected of crashing consumers.
+        let is_like_others = round.visit.is_some() && round.keys > 0 && live.suspect.is_none();
         let handed = Handed {
+            pool: round.topics.first().filter(|_| is_like_others).map(|topic| Pool(id, *topic)),
             handouts: round.handouts,
             recalled: std::mem::take(&mut live.recalled),
             revoked: std::mem::take(&mut live.revoked),
@@ -253,7 +268,7 @@ impl Turn<'_> {
             return false;
         }
         let due: Vec<_> =
-            lane.by_hold.backoff.iter().take_while(|(until, _)| *until <= self.now.wall).map(|(_, key)| *key).collect();
+            lane.by_hold.backoff.iter().take_while(|(until, _)| *until <= self.now.time).map(|(_, key)| *key).collect();
         match lane.phase {
             Phase::Rewound { .. } => self.emit(Change::Rewound(id, false)),
             Phase::Provisional => self.emit(Change::Provisional(id, false)),

@@ -272,7 +272,7 @@ impl Turn<'_> {
     fn return_letter(&mut self, id: LaneId, key: KeyId, offset: Offset) -> Result<()> {
         self.dead_letter(
             id,
-            &Failure { offset, attempts: 0, crashes: 0, error: EXCLUDED.into(), since: self.now.wall },
+            &Failure { offset, attempts: 0, crashes: 0, error: EXCLUDED.into(), since: self.now.time },
         )?;
         let open = self.state.lane(id).open[&key].clone();
         let (pending, failed) = (open.pending - 1, open.failure_at(offset).is_some());

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Stock gRPC clients send a heartbeat every 10 s.
-const VISITOR_LEASE: Millis = 30_000;
+pub(super) const VISITOR_LEASE: Millis = 30_000;
 /// How long a broadcasting group keeps the progress of a member that is away, and for how many.
 const AWAY_LIMIT: Millis = 24 * 3_600_000;
 const AWAY_MEMBERS: usize = 100;
@@ -280,7 +280,7 @@ impl Turn<'_> {
         };
         if leaves {
             self.free_grants(group, id, |_| true);
-            self.emit(Change::MemberGone { group, id, at: self.now.wall });
+            self.emit(Change::MemberGone { group, id, at: self.now.time });
         }
         Ok(())
     }
@@ -297,7 +297,7 @@ impl Turn<'_> {
                 Some(LaneId { group: id, queue })
                     .filter(|_| lane.holder().is_some_and(|holder| group.members[&holder].stock().is_some())),
             );
-            due |= lane.by_hold.backoff.first().is_some_and(|(until, _)| *until <= now.wall)
+            due |= lane.by_hold.backoff.first().is_some_and(|(until, _)| *until <= now.time)
                 || lane.live.resting_until > now.steady.saturating_sub(200);
         }
         let is_silent =
@@ -343,7 +343,7 @@ impl Turn<'_> {
         if expired_leases > 0 {
             self.emit(Change::Counted { group, failed_attempts: 0, expired_leases });
         }
-        self.emit(Change::MemberGone { group, id: member, at: self.now.wall });
+        self.emit(Change::MemberGone { group, id: member, at: self.now.time });
         Ok(())
     }
 
@@ -355,7 +355,7 @@ impl Turn<'_> {
                 own.filter(|(own, _)| own.members.is_empty()).map(|(own, id)| (own.last_left_at, id)).collect();
             away.sort_unstable_by(|left, right| right.cmp(left));
             let stale = |(rank, (since, _)): &(usize, (Millis, GroupId))| {
-                *rank >= AWAY_MEMBERS || since + AWAY_LIMIT < self.now.wall
+                *rank >= AWAY_MEMBERS || since + AWAY_LIMIT < self.now.time
             };
             gone.extend(away.into_iter().enumerate().filter(stale).map(|(_, (_, id))| id));
         }

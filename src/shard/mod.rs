@@ -9,6 +9,7 @@
 
 mod catalog;
 mod change;
+mod clock;
 mod dead_letters;
 mod delay;
 mod dispatch;
@@ -46,9 +47,10 @@ use std::{net::SocketAddr, ops::Range};
 
 pub use catalog::undeclared;
 pub use change::Change;
-pub use dead_letters::pending_origin;
+pub use clock::{Now, Skew};
+pub use dead_letters::{LetterPage, pending_origin};
 pub use delay::DEFAULT_DELAY_LEVELS;
-pub use dispatch::{Handed, Handout};
+pub use dispatch::{Handed, Handout, Pool};
 pub use group::GroupId;
 pub use resend::{RESEND_WINDOW, Resends};
 pub use room::Room;
@@ -78,14 +80,6 @@ pub trait Log {
     /// As many of `offsets` as there are. Gaps are expected only below `start`.
     fn entries(&self, queue: QueueId, offsets: Range<Offset>, start: Offset) -> Result<Vec<IndexEntry>>;
     fn read(&self, queue: QueueId, offset: Offset) -> Result<(Stamp, Stored)>;
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Now {
-    /// For times that are stored or shown.
-    pub wall: Millis,
-    /// For leases. It never jumps.
-    pub steady: Millis,
 }
 
 #[derive(Debug, Clone)]
@@ -140,6 +134,9 @@ pub struct Leader {
 
 struct Live {
     settings: Settings,
+    clock: clock::Clock,
+    retention: retention::Sweep,
+    delay_steps: usize,
     /// Sessions are made from this count. It begins with the term, so that none outlives its leader.
     last_session: u64,
     version: Version,
@@ -160,13 +157,15 @@ pub struct Turn<'a> {
     live: &'a mut Live,
     log: &'a mut dyn Log,
     resends: &'a mut Resends,
-    now: Now,
+    now: clock::Moment,
     pub effects: Effects,
 }
 
 impl Leader {
     /// Takes over from `state`, which must include the whole log. Every lease counts as just renewed.
     pub fn new(mut state: State, settings: Settings, term: u64, now: Now) -> Self {
+        let mut clock = clock::Clock::new(now, state.clock);
+        let now = clock.read(now);
         if state.level() == FIRST_FEATURE_LEVEL {
             state.assume_unlogged();
         }
@@ -175,7 +174,7 @@ impl Leader {
             queue.live_inherited = queue.end;
         }
         // So tokens go on rising where the log does not vouch for it, as after a restore from a backup.
-        state.last_token = state.last_token.max(now.wall * 1000);
+        state.last_token = state.last_token.max(now.time * 1000);
         let inherited_token = state.last_token;
         let first = term << 40 | now.steady << 12 & ((1 << 40) - 1);
         let version = Version { shape: first, flow: first };
@@ -185,6 +184,9 @@ impl Leader {
             state,
             live: Live {
                 settings,
+                clock,
+                retention: retention::Sweep::default(),
+                delay_steps: 0,
                 last_session: first,
                 version,
                 room: Room::ENDLESS,
@@ -212,6 +214,7 @@ impl Leader {
     }
 
     pub fn turn<'a>(&'a mut self, log: &'a mut dyn Log, resends: &'a mut Resends, now: Now) -> Turn<'a> {
+        let now = self.live.clock.read(now);
         Turn { state: &mut self.state, live: &mut self.live, log, resends, now, effects: Effects::default() }
     }
 }
@@ -225,6 +228,10 @@ impl Turn<'_> {
         self.live.version
     }
 
+    pub fn skew(&self) -> Skew {
+        self.now.skew
+    }
+
     /// Notes a change of shape that the rules do not see, such as one among the replicas.
     pub fn reshaped(&mut self) {
         self.live.version.shape += 1;
@@ -235,7 +242,7 @@ impl Turn<'_> {
         self.state.groups.values_mut().for_each(|group| group.stand_still(time, self.now.steady));
     }
 
-    /// Does what time alone calls for. Call it about 20 times a second.
+    /// Does what time alone calls for, except [`Self::release_delayed`]. Call it about 20 times a second.
     pub fn tick(&mut self) {
         let (before, now) = (std::mem::replace(&mut self.live.ticked_at, self.now.steady), self.now.steady);
         let every = |period: Millis| before / period != now / period;
@@ -247,10 +254,7 @@ impl Turn<'_> {
                 self.follow_broadcasters(group);
             }
         }
-        report_failure(self.release_delayed());
-        if every(500) {
-            report_failure(self.apply_retention());
-        }
+        self.apply_retention(every(500));
         if every(1_000) {
             self.remind_to_drop();
             self.reconsider_applicants();

@@ -58,28 +58,33 @@ impl Turn<'_> {
         self.state.queue(queue).start..self.log.end(queue)
     }
 
+    /// A time in `start` is by the wall clock.
     pub fn offset_at(&self, queue: QueueId, start: Start) -> Result<Offset> {
-        let std::ops::Range { start: mut low, end: mut high } = self.bounds(queue);
+        let bounds = self.bounds(queue);
         match start {
-            Start::Earliest => {}
-            Start::Latest => low = high,
-            Start::Offset(offset) => low = offset.clamp(low, high),
-            Start::Time(time) => {
-                while low < high {
-                    let middle = low.midpoint(high);
-                    if self.stored_at(queue, middle)?.is_some_and(|at| at < time) {
-                        low = middle + 1
-                    } else {
-                        high = middle
-                    }
-                }
+            Start::Earliest => Ok(bounds.start),
+            Start::Latest => Ok(bounds.end),
+            Start::Offset(offset) => Ok(offset.clamp(bounds.start, bounds.end)),
+            Start::Time(wall) => self.first_since(queue, self.now.skew.to_shard(wall)),
+        }
+    }
+
+    fn first_since(&self, queue: QueueId, time: Millis) -> Result<Offset> {
+        let std::ops::Range { start: mut low, end: mut high } = self.bounds(queue);
+        while low < high {
+            let middle = low.midpoint(high);
+            if self.entry(queue, middle)?.is_some_and(|entry| entry.traits.stored_at < time) {
+                low = middle + 1
+            } else {
+                high = middle
             }
         }
         Ok(low)
     }
 
+    /// By the wall clock.
     pub fn stored_at(&self, queue: QueueId, offset: Offset) -> Result<Option<Millis>> {
-        Ok(self.entry(queue, offset)?.map(|entry| entry.traits.stored_at))
+        Ok(self.entry(queue, offset)?.map(|entry| self.now.skew.to_wall(entry.traits.stored_at)))
     }
 
     /// Where a lane is, or would begin. "Latest" counts from the making of the group, so that nothing sent
@@ -90,7 +95,7 @@ impl Turn<'_> {
             return Ok(lane.cursor);
         }
         match group.config.start_from.or(own).filter(|_| !self.is_retry_queue(lane.queue)) {
-            Some(Start::Latest) => self.offset_at(lane.queue, Start::Time(group.created_at)),
+            Some(Start::Latest) => self.first_since(lane.queue, group.created_at),
             start => self.offset_at(lane.queue, start.unwrap_or(Start::Earliest)),
         }
     }

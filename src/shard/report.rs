@@ -48,36 +48,40 @@ impl Turn<'_> {
             Some(names) => names.iter().filter_map(|name| state.group_id(name).ok()).collect(),
             None => state.group_ids.values().copied().filter(|id| state.groups[id].parent.is_none()).collect(),
         };
-        let keepers = if topics.is_empty() { Default::default() } else { state.keepers() };
         Report {
             shard: state.shard,
             version: self.live.version,
-            now: self.now.wall,
+            now: self.now.skew.to_wall(self.now.time),
+            clock_jump: self.live.clock.doubted().0,
             wanted_replicas: state.replicas,
             feature_level: state.level(),
             shards: state.shards.clone(),
-            topics: topics
-                .into_iter()
-                .map(|id| self.topic_report(id, keepers.get(&id).map_or(&[], Vec::as_slice)))
-                .collect(),
+            topics: topics.into_iter().map(|id| self.topic_report(id)).collect(),
             groups: groups.into_iter().map(|id| self.group_report(id)).collect(),
             ..Report::default()
         }
     }
 
-    fn topic_report(&self, id: TopicId, keepers: &[GroupId]) -> TopicReport {
+    fn topic_report(&self, id: TopicId) -> TopicReport {
         let topic = &self.state.topics[&id];
-        let expired = self.now.wall.saturating_sub(topic.config.retention);
-        let may_be_old = |queue: &QueueId| self.state.queue(*queue).live_oldest.is_some_and(|oldest| oldest < expired);
+        let expired = self.now.time.saturating_sub(topic.config.retention);
+        let may_be_old = |queue: &QueueId| self.state.queue(*queue).oldest.is_some_and(|oldest| oldest < expired);
         let holds_old = |group: &&GroupId| {
             topic.queue_ids(id).any(|queue| {
                 let lane = LaneId { group: **group, queue };
                 let pins = self.is_begun(lane) && !self.state.lane(lane).open.is_empty();
-                (pins || may_be_old(&queue)) && self.progress_report(lane).oldest.is_some_and(|oldest| oldest < expired)
+                (pins || may_be_old(&queue))
+                    && self.progress_report(lane).oldest.is_some_and(|oldest| oldest < self.now.skew.to_wall(expired))
             })
         };
-        let mut retained_by: Vec<_> =
-            keepers.iter().filter(holds_old).map(|id| self.state.groups[id].config.name.clone()).collect();
+        let mut retained_by: Vec<_> = self
+            .state
+            .keepers(id)
+            .iter()
+            .flatten()
+            .filter(holds_old)
+            .map(|id| self.state.groups[id].config.name.clone())
+            .collect();
         retained_by.sort_unstable();
         let queue = |(local, id): (usize, QueueId)| {
             let (queue, recent) = (self.state.queue(id), topic.live.recent(local));
@@ -179,7 +183,7 @@ impl Turn<'_> {
         let lag = self.log.end(id.queue).saturating_sub(cursor) + lane.map_or(0, |lane| lane.by_hold.pending);
         let mut oldest = None;
         let _ = self.scan(id.queue, offset..if lag > 0 { Offset::MAX } else { 0 }, 1, |_, entry| {
-            oldest.replace(entry.traits.stored_at).is_some()
+            oldest.replace(self.now.skew.to_wall(entry.traits.stored_at)).is_some()
         });
         ProgressReport {
             topic: self.state.topics[&id.queue.topic].config.name.clone(),
@@ -203,7 +207,7 @@ impl Turn<'_> {
     pub(super) fn stuck_in(&self, id: LaneId) -> Result<Vec<StuckAt>> {
         let (group, lane) = (&self.state.groups[&id.group], self.state.lane(id));
         let wall_of =
-            |steady: Millis| self.now.wall.saturating_sub(self.now.steady.saturating_sub(steady)) / 1000 * 1000;
+            |steady: Millis| self.now.time.saturating_sub(self.now.steady.saturating_sub(steady)) / 1000 * 1000;
         let mut stuck = Vec::new();
         for (key, open) in &lane.open {
             let stalled = open.out().filter(|_| lane.by_hold.out[key] + STALLED_AFTER <= self.now.steady);
@@ -227,7 +231,7 @@ impl Turn<'_> {
         let quiet = lane.live.moved_at + STALLED_AFTER <= self.now.steady && !group.config.paused;
         if let Some(lease) = lane.lease.filter(|_| quiet)
             && let Some((offset, entry)) =
-                self.with_holder(id)?.filter(|(_, entry)| entry.traits.stored_at + STALLED_AFTER <= self.now.wall)
+                self.with_holder(id)?.filter(|(_, entry)| entry.traits.stored_at + STALLED_AFTER <= self.now.time)
         {
             let failure = stuck.extract_if(.., |stuck| stuck.offset == offset).last().and_then(|stuck| stuck.failure);
             let since = wall_of(lane.live.moved_at).max(entry.traits.stored_at);
@@ -272,7 +276,7 @@ impl Turn<'_> {
             member: member.and_then(|member| Some(self.state.groups[&lane.group].members.get(&member)?.name.clone())),
             attempts: failure.as_ref().map_or(0, |failure| failure.attempts),
             last_error: failure.map(|failure| failure.error),
-            since,
+            since: self.now.skew.to_wall(since),
         }
     }
 }

@@ -1,19 +1,37 @@
 //! Deciding which messages may go. The store then frees their space when it can.
 
-use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
+use std::{
+    cmp::Reverse,
+    collections::BinaryHeap,
+    ops::{Bound, Range},
+};
 
 use rustc_hash::FxHashMap;
 
 use super::{
-    Change, Result, SCAN_BUDGET, State, Turn,
-    group::GroupId,
+    Change, Result, State, Turn,
+    group::{Group, GroupId},
     lane::{Lane, LaneId},
+    report_failure,
     state::Topic,
 };
-use crate::model::{IndexEntry, MessageModel, Millis, Offset, QueueId, TopicId, WhenFull, names};
+use crate::model::{IndexEntry, MessageModel, Millis, Offset, QueueId, QueueNumber, TopicId, WhenFull, names};
 
-/// The most index entries that one round of retention looks at.
-const ROUND_BUDGET: Offset = 16 * SCAN_BUDGET;
+/// What one tick may spend on retention. A unit is a look at an index entry, or at a group.
+const STEP_BUDGET: Offset = 4 * 65_536;
+/// A look at a topic or a queue in memory.
+const VISIT_COST: Offset = 32;
+/// A look into a queue's index, whose file may have to be opened first.
+const INDEX_COST: Offset = STEP_BUDGET / 32;
+
+/// How far retention has got on its way through all queues. It takes as many ticks as that needs.
+#[derive(Debug, Clone, Default)]
+pub(super) enum Sweep {
+    #[default]
+    Resting,
+    /// It goes on with this queue of the first topic whose name is this one or a later one.
+    At(String, QueueNumber),
+}
 
 impl Topic {
     /// This shard's part of the topic's quota, if it has one with this policy.
@@ -53,9 +71,8 @@ impl State {
 
     /// An upper bound on the messages that open keys and dead letters keep from retention.
     pub fn pinned_at_most(&self) -> u64 {
-        let of_group = |group: &super::group::Group| {
-            group.letters.pending + group.lanes.values().map(|lane| lane.by_hold.pending).sum::<u64>()
-        };
+        let of_group =
+            |group: &Group| group.letters.pending + group.lanes.values().map(|lane| lane.by_hold.pending).sum::<u64>();
         self.groups.values().map(of_group).sum()
     }
 
@@ -70,17 +87,14 @@ impl State {
         }
     }
 
-    /// For each topic that any group reads: those that hold its messages back.
-    pub(super) fn keepers(&self) -> FxHashMap<TopicId, Vec<GroupId>> {
-        let mut keepers = FxHashMap::<_, Vec<_>>::default();
-        for (id, group) in self.groups.iter().filter(|(_, group)| group.parent.is_none()) {
-            let retries = names::retry_topic(&group.config.name);
-            for topic in group.config.topics.iter().chain([&retries]).filter_map(|topic| self.topic_ids.get(topic)) {
-                let shares = [group.model, group.config.message_model].contains(&MessageModel::Clustering);
-                keepers.entry(*topic).or_default().extend(shares.then_some(*id));
-            }
-        }
-        keepers
+    /// The groups that hold a topic's messages back. `None` if no group reads it.
+    pub(super) fn keepers(&self, topic: TopicId) -> Option<Vec<GroupId>> {
+        let name = &self.topics[&topic].config.name;
+        let owner = names::retry_group(name).and_then(|group| self.group_id(group).ok());
+        let mut readers = self.readers_of(name).chain(owner).peekable();
+        readers.peek()?;
+        let shares = |group: &Group| [group.model, group.config.message_model].contains(&MessageModel::Clustering);
+        Some(readers.filter(|id| shares(&self.groups[id])).collect())
     }
 }
 
@@ -88,39 +102,89 @@ impl Turn<'_> {
     /// When the message at the start of a queue was stored.
     pub(super) fn oldest(&mut self, id: QueueId) -> Result<Option<Millis>> {
         let queue = *self.state.queue(id);
-        if queue.live_oldest.is_some() || queue.start == queue.end {
-            return Ok(queue.live_oldest);
+        if queue.oldest.is_some() || queue.start == queue.end {
+            return Ok(queue.oldest);
         }
-        let oldest = self.stored_at(id, queue.start)?;
-        self.state.topic_mut(id.topic).queue_mut(id.number).live_oldest = oldest;
+        let oldest = self.entry(id, queue.start)?.map(|entry| entry.traits.stored_at);
+        self.state.topic_mut(id.topic).queue_mut(id.number).oldest = oldest;
         Ok(oldest)
     }
 
-    pub(super) fn apply_retention(&mut self) -> Result<()> {
-        let mut keepers = None;
-        let mut budget = ROUND_BUDGET;
-        let filled = |(id, topic): (&TopicId, &Topic)| {
-            (topic.bytes > 0 && topic.config.name != names::DELAY_TOPIC).then_some(*id)
+    /// Goes on with the sweep, or begins the next if `may_begin`.
+    pub(super) fn apply_retention(&mut self, may_begin: bool) {
+        let (mut from, mut first) = match std::mem::take(&mut self.live.retention) {
+            Sweep::At(topic, queue) => (Bound::Included(topic), queue),
+            Sweep::Resting if may_begin => (Bound::Unbounded, 0),
+            Sweep::Resting => return,
         };
-        for id in self.state.topics.iter().filter_map(filled).collect::<Vec<_>>() {
-            let before = self.now.wall.saturating_sub(self.state.topics[&id].config.retention);
-            for queue in self.state.topics[&id].queue_ids(id) {
-                while budget > 0 && self.oldest(queue)?.is_some_and(|oldest| oldest < before) {
-                    let keepers = keepers.get_or_insert_with(|| self.state.keepers());
-                    let (start, mut bytes) = (self.state.queue(queue).start, 0);
-                    let next =
-                        self.scan(queue, start..self.consumed_below(queue, keepers.get(&id))?, 256, |_, entry| {
-                            bytes += if entry.traits.stored_at < before { u64::from(entry.size) } else { 0 };
-                            entry.traits.stored_at < before
-                        })?;
-                    if next == start {
-                        break;
-                    }
-                    budget = budget.saturating_sub(next - start);
-                    self.trim(queue, next, bytes, 0)?;
-                }
+        let mut budget = STEP_BUDGET;
+        while let Some((name, &id)) = self.state.topic_ids.range((from, Bound::Unbounded)).next() {
+            let name = name.clone();
+            if let Some(queue) = self.sweep_topic(id, std::mem::take(&mut first), &mut budget) {
+                self.live.retention = Sweep::At(name, queue);
+                return;
             }
-            self.drop_oldest(id)?;
+            from = Bound::Excluded(name);
+        }
+    }
+
+    /// Returns the queue with which to go on, if the budget has run out.
+    fn sweep_topic(&mut self, id: TopicId, first: QueueNumber, budget: &mut Offset) -> Option<QueueNumber> {
+        let topic = &self.state.topics[&id];
+        if *budget == 0 {
+            return Some(first);
+        }
+        *budget = budget.saturating_sub(VISIT_COST);
+        if topic.bytes == 0 || topic.config.name == names::DELAY_TOPIC {
+            return None;
+        }
+        let (before, mut keepers) = (self.now.time.saturating_sub(topic.config.retention), None);
+        let may_have_expired = topic.created_at < before;
+        for queue in topic.queue_ids(id).filter(|queue| may_have_expired && queue.number >= first) {
+            if *budget == 0 {
+                return Some(queue.number);
+            }
+            // One unreadable queue must not keep the others' messages.
+            let start = self.state.queue(queue).start;
+            report_failure(self.sweep_queue(queue, before, &mut keepers, budget));
+            if self.state.queue(queue).start == start + STEP_BUDGET {
+                return Some(queue.number);
+            }
+        }
+        report_failure(self.drop_oldest(id, budget));
+        None
+    }
+
+    /// `keepers` is filled in when the first of the topic's queues needs it.
+    fn sweep_queue(
+        &mut self,
+        id: QueueId,
+        before: Millis,
+        keepers: &mut Option<Option<Vec<GroupId>>>,
+        budget: &mut Offset,
+    ) -> Result<()> {
+        let queue = *self.state.queue(id);
+        let must_look = queue.oldest.is_none() && queue.start < queue.end;
+        *budget = budget.saturating_sub(if must_look { INDEX_COST } else { VISIT_COST });
+        if self.oldest(id)?.is_none_or(|oldest| oldest >= before) {
+            return Ok(());
+        }
+        let keepers = keepers.get_or_insert_with(|| self.state.keepers(id.topic));
+        *budget = budget.saturating_sub(keepers.as_ref().map_or(0, Vec::len) as Offset);
+        let consumed = self.consumed_below(id, keepers.as_ref())?.min(queue.start + STEP_BUDGET);
+        let (mut start, mut bytes, mut oldest) = (queue.start, 0, None);
+        while start < consumed.min(self.log.end(id)) && oldest.is_none() {
+            start = self.scan(id, start..consumed, 256, |_, entry| {
+                oldest = Some(entry.traits.stored_at).filter(|stored_at| *stored_at >= before);
+                bytes += if oldest.is_none() { u64::from(entry.size) } else { 0 };
+                oldest.is_none()
+            })?;
+        }
+        if start > queue.start {
+            let cost = (start - queue.start).max(INDEX_COST / 8) + self.state.groups.len() as Offset;
+            *budget = budget.saturating_sub(cost);
+            self.trim(id, start, bytes, 0)?;
+            self.state.topic_mut(id.topic).queue_mut(id.number).oldest = oldest;
         }
         Ok(())
     }
@@ -154,7 +218,7 @@ impl Turn<'_> {
     }
 
     /// Brings a topic back under a quota that drops messages, oldest first across its queues.
-    fn drop_oldest(&mut self, id: TopicId) -> Result<()> {
+    fn drop_oldest(&mut self, id: TopicId, budget: &mut Offset) -> Result<()> {
         let topic = &self.state.topics[&id];
         let mut excess = topic.quota_share(WhenFull::DropOldest).map_or(0, |share| topic.bytes.saturating_sub(share));
         let (mut heads, mut cuts) = (BinaryHeap::new(), FxHashMap::<QueueId, (Offset, u64)>::default());
@@ -165,8 +229,9 @@ impl Turn<'_> {
         for queue in topic.queue_ids(id).filter(|_| excess > 0) {
             heads.extend(head(queue, self.state.queue(queue).start)?);
         }
-        for _ in 0..ROUND_BUDGET / 4 {
+        for _ in 0..STEP_BUDGET {
             let Some(Reverse((_, queue, offset, size))) = heads.pop().filter(|_| excess > 0) else { break };
+            *budget = budget.saturating_sub(4);
             let (start, bytes) = cuts.entry(queue).or_default();
             (*start, *bytes, excess) = (offset + 1, *bytes + u64::from(size), excess.saturating_sub(size.into()));
             heads.extend(head(queue, offset + 1)?);

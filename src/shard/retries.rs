@@ -53,7 +53,7 @@ impl Turn<'_> {
         let (found, attempts) = (&stored.message.properties, stored.message.failures);
         let error = found.get(properties::ERROR).unwrap_or_default().into();
         let failure = Failure { offset: open.from, attempts, crashes: 0, error, since: stored.stored_at };
-        let due = found.parsed(properties::DUE).filter(|due| *due > self.now.wall);
+        let due = found.parsed(properties::DUE).filter(|due| *due > self.now.time);
         Ok(OpenKey {
             hold: due.map_or(Hold::Ready, Hold::Backoff),
             failure: (attempts > 0).then(|| failure.into()),
@@ -89,7 +89,7 @@ impl Turn<'_> {
         if addressee == Addressee::Nobody && self.check_room_for_copies().is_ok() {
             let attempts = self.state.lane(id).open[&key].failure.as_ref().map_or(0, |failure| failure.attempts);
             let error = "the group stopped reading the message's topic or tag while it waited for its retry".into();
-            self.dead_letter(id, &Failure { offset, attempts, crashes: 0, error, since: self.now.wall })?;
+            self.dead_letter(id, &Failure { offset, attempts, crashes: 0, error, since: self.now.time })?;
             self.settle_one(id, key, offset);
             self.log.boundary();
         } else if !self.state.lane(id).live.origins.contains_key(&key) {

@@ -122,7 +122,7 @@ impl Turn<'_> {
             firsts.sort_unstable();
             firsts.dedup_by_key(|(queue, _)| *queue);
             firsts.shrink_to_fit();
-            self.emit(Change::Numbered { number, firsts, at: self.now.wall });
+            self.emit(Change::Numbered { number, firsts, at: self.now.time });
         }
         Ok(places)
     }
@@ -221,8 +221,8 @@ impl Turn<'_> {
     }
 
     pub(super) fn forget_producers(&mut self) {
-        self.live.senders.forget_old(self.now.wall);
-        let idle_before = self.now.wall.saturating_sub(2 * limits::SEND_TIMEOUT_MAX);
+        self.live.senders.forget_old(self.now.time);
+        let idle_before = self.now.time.saturating_sub(2 * limits::SEND_TIMEOUT_MAX);
         if self.state.producers.values().any(|producer| producer.at < idle_before) {
             self.emit(Change::ProducersForgotten { idle_before });
         }
@@ -237,7 +237,7 @@ impl Turn<'_> {
         queues.into_iter().find_map(|queue| {
             let (stamp, stored) = self.log.read(queue, hint.offset_in(queue, self.state.queue(queue).end)?).ok()?;
             let is_it = with_port(stamp.traits.fingerprint, 0) == with_port(fingerprint, 0);
-            (is_it && stored.stored_at + RESEND_WINDOW >= self.now.wall).then_some((stamp, stored.message))
+            (is_it && stored.stored_at + RESEND_WINDOW >= self.now.time).then_some((stamp, stored.message))
         })
     }
 
@@ -300,7 +300,7 @@ impl Turn<'_> {
 
     /// The time that a message gets if it is stored in this turn.
     pub fn store_time(&self) -> Millis {
-        self.now.wall.max(self.state.clock)
+        self.now.time.max(self.state.clock)
     }
 
     pub(super) fn store_with(

@@ -7,7 +7,7 @@ use std::{collections::VecDeque, net::SocketAddr, ops::RangeInclusive};
 
 use rustc_hash::FxHashMap;
 
-use super::{Now, RESEND_WINDOW};
+use super::{RESEND_WINDOW, clock::Moment};
 use crate::model::{Millis, Offset, QueueId};
 
 /// Stock clients give a send up after 3 s.
@@ -68,7 +68,7 @@ struct SlowAnswers {
 }
 
 pub(super) struct Senders {
-    took_over: Now,
+    took_over: Moment,
     /// When the last message before that was stored.
     inherited_clock: Millis,
     connections: FxHashMap<SocketAddr, Connection>,
@@ -83,7 +83,7 @@ fn shortly_before(taken_at: Millis, event: Millis) -> bool {
 }
 
 impl Senders {
-    pub fn new(took_over: Now, inherited_clock: Millis) -> Self {
+    pub fn new(took_over: Moment, inherited_clock: Millis) -> Self {
         let (connections, slow, retries) = Default::default();
         Self { took_over, inherited_clock, connections, slow, retries }
     }
@@ -156,10 +156,10 @@ impl Senders {
 
     /// A replica that was not running cannot tell when the last leader ended, and goes by its last message.
     fn shortly_before_takeover(&self, taken_at: Millis) -> bool {
-        let started_at = self.took_over.wall.saturating_sub(self.took_over.steady);
+        let started_at = self.took_over.time.saturating_sub(self.took_over.steady);
         shortly_before(
             taken_at,
-            if started_at > self.inherited_clock { self.inherited_clock } else { self.took_over.wall },
+            if started_at > self.inherited_clock { self.inherited_clock } else { self.took_over.time },
         )
     }
 

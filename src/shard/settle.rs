@@ -187,15 +187,15 @@ impl Turn<'_> {
         };
         error.truncate(error.floor_char_boundary(limits::ERROR_BYTES));
         let failure =
-            Failure { offset, attempts, crashes, error, since: before.map_or(self.now.wall, |before| before.since) };
+            Failure { offset, attempts, crashes, error, since: before.map_or(self.now.time, |before| before.since) };
         let unordered = [self.ordering_of(id), self.state.groups[&id.group].config.ordering] == [Ordering::None; 2];
         let can_copy = self.check_room_for_copies().is_ok();
         let (cause, max_backoff) = (Cause::Exhausted { parked: lane.by_hold.parked }, retry.max_backoff);
         let hold = match (
-            wait.map(|wait| self.now.wall + wait.min(limits::HOLD_MAX)),
+            wait.map(|wait| self.now.time + wait.min(limits::HOLD_MAX)),
             self.disposition(id, (key, offset), cause),
         ) {
-            (Some(due), _) if due == self.now.wall => Some(Hold::Ready),
+            (Some(due), _) if due == self.now.time => Some(Hold::Ready),
             (Some(due), _) if unordered && can_copy && !self.is_retry_queue(id.queue) => {
                 self.retry_elsewhere(id, &failure, due)?;
                 self.settle_one(id, key, offset);
@@ -204,7 +204,7 @@ impl Turn<'_> {
             (Some(due), _) => Some(Hold::Backoff(due)),
             (None, Disposition::Block) => Some(Hold::Exhausted),
             // It stays in place, and becomes a dead letter when it fails once there is room.
-            (None, _) if !can_copy => Some(Hold::Backoff(self.now.wall + max_backoff)),
+            (None, _) if !can_copy => Some(Hold::Backoff(self.now.time + max_backoff)),
             (None, disposition) => self.set_aside(id, key, failure.clone(), disposition).map(|_| None)?,
         };
         self.emit(Change::Counted { group: self.state.head_of(id.group), failed_attempts: 1, expired_leases: 0 });

@@ -47,7 +47,7 @@ impl Turn<'_> {
             self.revoke(id.group, member, (token, offset));
         }
         let skipped =
-            Failure { offset, attempts: 0, crashes: 0, error: "skipped by hand".into(), since: self.now.wall };
+            Failure { offset, attempts: 0, crashes: 0, error: "skipped by hand".into(), since: self.now.time };
         let failure = open.failure_at(offset).cloned().unwrap_or(skipped);
         let letter = if outrun {
             if lease.is_none() {

@@ -1,6 +1,6 @@
 //! What a shard's log adds up to.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rustc_hash::FxHashMap;
 
@@ -45,6 +45,8 @@ pub struct State {
     pub(super) lapses: BTreeMap<(String, String), Lapse>,
     pub(super) topic_ids: BTreeMap<String, TopicId>,
     pub(super) group_ids: BTreeMap<String, GroupId>,
+    /// For each topic's name, the groups that list it. A broadcasting member's own group is left out.
+    pub(super) readers: FxHashMap<String, BTreeSet<GroupId>>,
 }
 
 #[derive(Debug, Clone)]
@@ -64,8 +66,8 @@ pub(super) struct Queue {
     /// Below this, only messages that a lane or a dead letter pins are kept.
     pub start: Offset,
     pub end: Offset,
-    /// When the message at `start` was stored, if the leader has looked.
-    pub live_oldest: Option<Millis>,
+    /// When the message at `start` was stored, if that is known. It is not saved.
+    pub oldest: Option<Millis>,
     /// Where it ended when this leader took over. Earlier leaders can have dealt only with the messages below.
     pub live_inherited: Offset,
 }
@@ -109,6 +111,8 @@ impl State {
         self.topic_ids = self.topics.iter().map(|(id, topic)| (topic.config.name.clone(), *id)).collect();
         self.group_ids = self.groups.iter().map(|(id, group)| (group.config.name.clone(), *id)).collect();
         self.groups.values_mut().for_each(Group::restore);
+        self.readers.clear();
+        self.groups.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.index_reader(id));
     }
 
     /// When the messages that a resend can still match were stored, if there are any.
@@ -159,7 +163,11 @@ impl State {
     pub fn stored(&mut self, stamp: &Stamp, size: u32) {
         let topic = self.topic_mut(stamp.queue.topic);
         topic.bytes += u64::from(size);
-        topic.queue_mut(stamp.queue.number).end = stamp.offset + 1;
+        let queue = topic.queue_mut(stamp.queue.number);
+        if queue.start == queue.end {
+            queue.oldest = Some(stamp.traits.stored_at);
+        }
+        queue.end = stamp.offset + 1;
         self.clock = self.clock.max(stamp.traits.stored_at);
         if stamp.traits.fingerprint != 0 {
             if self.fingerprinted.is_multiple_of(GENERATION as u64) {
@@ -187,7 +195,7 @@ impl State {
                 let topic = self.topic_mut(queue.topic);
                 (topic.bytes, topic.dropped) = (topic.bytes - bytes, topic.dropped + dropped);
                 let queue = topic.queue_mut(queue.number);
-                (queue.start, queue.live_oldest) = (start, None);
+                (queue.start, queue.oldest) = (start, None);
             }
             Change::Numbered { number, firsts, at } => {
                 let producer = self.producers.entry(number.producer).or_default();
@@ -202,13 +210,16 @@ impl State {
             Change::Group { id, config, parent, at } => {
                 (self.last_id, self.clock) = (self.last_id.max(id.0), self.clock.max(at));
                 self.group_ids.insert(config.name.clone(), id);
+                self.unindex_reader(id);
                 self.groups.entry(id).or_insert_with(|| Group::new(&config, parent, at)).config = config.clone();
+                self.index_reader(id);
                 if let Some(parent) = parent {
                     self.group_mut(parent).children.insert(id);
                 }
             }
             Change::GroupDeleted(id) => {
                 self.group_ids.retain(|_, found| *found != id);
+                self.unindex_reader(id);
                 let group = self.groups.remove(&id).expect("changes name groups that exist");
                 self.filters.remove(&group.config.name);
                 if let Some(parent) = group.parent {
@@ -277,6 +288,25 @@ impl State {
                 self.group_mut(group).delayed_retries.insert(level, offset);
             }
         }
+    }
+
+    fn index_reader(&mut self, id: GroupId) {
+        let group = &self.groups[&id];
+        for topic in group.config.topics.iter().filter(|_| group.parent.is_none()) {
+            self.readers.entry(topic.clone()).or_default().insert(id);
+        }
+    }
+
+    fn unindex_reader(&mut self, id: GroupId) {
+        for topic in self.groups.get(&id).into_iter().flat_map(|group| &group.config.topics) {
+            if self.readers.get_mut(topic).is_some_and(|readers| readers.remove(&id) && readers.is_empty()) {
+                self.readers.remove(topic);
+            }
+        }
+    }
+
+    pub(super) fn readers_of(&self, topic: &str) -> impl Iterator<Item = GroupId> {
+        self.readers.get(topic).into_iter().flatten().copied()
     }
 
     fn put_lapse(&mut self, client: (String, String), lapse: Option<Lapse>) {

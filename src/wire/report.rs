@@ -19,6 +19,9 @@ pub struct Report {
     pub shard: ShardNumber,
     pub version: Version,
     pub now: Millis,
+    /// How many milliseconds the leader's wall clock is ahead of the shard's time, for 10 minutes after it has jumped.
+    #[serde(default)]
+    pub clock_jump: i64,
     /// Whether an operator runs this shard, so that topics and groups are changed with `kubectl`.
     pub managed: bool,
     pub term: u64,

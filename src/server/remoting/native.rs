@@ -182,10 +182,11 @@ fn administer(call: Call<'_>) {
         Assign::CODE => call.turn(any::<Assign>, |turn, request| turn.assign(request)),
         Reset::CODE => call.turn(any::<Reset>, |turn, request| turn.reset(request)),
         Skip::CODE => call.turn(any::<Skip>, |turn, request| turn.skip(&request)),
-        ListDeadLetters::CODE => call.turn(any::<ListDeadLetters>, |turn, request| turn.list_dead_letters(&request)),
-        ResolveDeadLetters::CODE => {
-            call.turn(any::<ResolveDeadLetters>, |turn, request| turn.resolve_dead_letters(&request))
+        ListDeadLetters::CODE => {
+            call.task(any::<ListDeadLetters>, |reign, request| async move { reign.list_dead_letters(request).await })
         }
+        ResolveDeadLetters::CODE => call
+            .task(any::<ResolveDeadLetters>, |reign, request| async move { reign.resolve_dead_letters(request).await }),
         Watch::CODE => call.task(any::<Watch>, |reign, request| async move {
             Ok(reign.watch(request.seen, Duration::from_millis(request.wait)).await)
         }),

@@ -118,7 +118,7 @@ impl Turn<'_> {
         self.set_aside(
             id,
             key,
-            Failure { offset, attempts, crashes: 0, error: UNTOLD.into(), since: self.now.wall },
+            Failure { offset, attempts, crashes: 0, error: UNTOLD.into(), since: self.now.time },
             disposition,
         )?;
         if caches_followers {
@@ -157,7 +157,7 @@ impl Turn<'_> {
         self.check_room_for_copies()?;
         let mut copy = self.failed_copy(
             queue,
-            &Failure { offset, attempts, crashes: 0, error: UNTOLD.into(), since: self.now.wall },
+            &Failure { offset, attempts, crashes: 0, error: UNTOLD.into(), since: self.now.time },
         )?;
         let origin_id = copy.properties.get(properties::ORIGIN_ID).or(copy.id()).unwrap_or_default();
         copy.properties = copy.properties.with(&[(properties::ORIGIN_ID, origin_id)]);
@@ -229,7 +229,7 @@ impl Turn<'_> {
 
     fn retry_later(&mut self, group: GroupId, copy: &Message, level: u64, place: Option<(QueueId, Offset)>) {
         let queue = self.system_queue(&names::retry_topic(&self.state.groups[&group].config.name));
-        let due = self.now.wall + self.level_delay(level);
+        let due = self.now.time + self.level_delay(level);
         if let Some((level, offset)) = self.delay(queue, copy, due, Self::repeat_mark(place, group, 0)) {
             self.emit(Change::RetryDelayed { group, level, offset });
             self.emit(Change::Counted { group, failed_attempts: 1, expired_leases: 0 });

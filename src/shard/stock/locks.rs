@@ -206,7 +206,7 @@ impl Turn<'_> {
         if !self.has_lapsed(id.group, holder) {
             let host = self.state.groups[&id.group].members[&holder].address.ip();
             let (group, client_id) = self.lapse_key(id.group, holder);
-            self.emit(Change::Lapsed { group, client_id, lapse: Some(Lapse { host, at: self.now.wall }) });
+            self.emit(Change::Lapsed { group, client_id, lapse: Some(Lapse { host, at: self.now.time }) });
         }
     }
 

@@ -240,7 +240,7 @@ impl Turn<'_> {
             self.withdraw_member(group, id, |_| ());
         }
         if !stays {
-            self.emit(Change::MemberGone { group, id, at: self.now.wall });
+            self.emit(Change::MemberGone { group, id, at: self.now.time });
         }
     }
 

@@ -34,10 +34,9 @@ impl Turn<'_> {
     /// Whether a new group gets all of a queue, though its client asks for the last offset.
     fn is_young(&self, group: &str, queue: QueueId) -> bool {
         let topic = &self.state.topics[&queue.topic];
-        let mut others =
-            self.state.groups.values().filter(|other| other.parent.is_none() && other.config.name != group);
+        let mut readers = self.state.readers_of(&topic.config.name);
         (self.state.queue(queue).start == 0 && topic.bytes <= YOUNG_BYTES)
-            || !others.any(|other| other.config.topics.contains(&topic.config.name))
+            || readers.all(|reader| self.state.groups[&reader].config.name == group)
     }
 
     /// Where a lane that is not begun begins. `None` leaves it to the client.

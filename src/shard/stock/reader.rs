@@ -5,9 +5,11 @@ use std::net::SocketAddr;
 use crate::{
     model::{Millis, Offset},
     shard::{
-        Change, Result, Turn,
+        Change, Result, SCAN_BUDGET, Turn,
         group::MemberId,
         lane::{Hold, LaneId, Phase},
+        progress::Allowance,
+        report_failure,
     },
 };
 
@@ -196,6 +198,21 @@ impl Turn<'_> {
             self.ready_redriven(id);
         } else if lane.by_hold.redriven > 0 {
             self.fetch_freed_keys(id);
+        } else {
+            report_failure(self.pass_long_gap(id, holder));
         }
+    }
+
+    /// A client with messages in its cache commits no further than the last one that it has handled. If more messages than
+    /// one scan covers come next and are not for it, no rule would find the one that it is at.
+    fn pass_long_gap(&mut self, id: LaneId, holder: MemberId) -> Result<()> {
+        let (progress, window) = (self.resume_at(id), self.reader(id, holder).window());
+        if window.is_some_and(|window| window.exact && window.next > progress + SCAN_BUDGET) {
+            let picked = self.pick_deliverable(id, progress, self.state.filter_of(id), Allowance::ONE)?;
+            if picked.messages.is_empty() {
+                self.settle_given(id, holder, picked.next)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -78,7 +78,7 @@ impl Turn<'_> {
 
     /// Notes that a stock send, which was taken at this [`Self::store_time`], is answered only now.
     pub fn answered_slowly(&mut self, taken_at: Millis) {
-        self.live.senders.answered_slowly(taken_at, self.now.wall);
+        self.live.senders.answered_slowly(taken_at, self.now.time);
     }
 
     fn take_as_retry(&mut self, producer: &Producer<'_>, identity: Identity, all: &[Checked<'_>]) -> Option<Places> {
@@ -86,7 +86,7 @@ impl Turn<'_> {
         for checked in all {
             let (stamp, copy) = self.latest_for(checked, identity.fingerprint(checked))?;
             let (place, born_at) = ((stamp.queue, stamp.offset), checked.message.born_at);
-            let repeat = Attempt { port: identity.port, born_at, taken_at: self.now.wall, answer: Answer::Given };
+            let repeat = Attempt { port: identity.port, born_at, taken_at: self.now.time, answer: Answer::Given };
             // A batch can hold one message object twice, and one copy must not stand in for both.
             let before = found.iter().rfind(|((queue, _), _)| *queue == stamp.queue);
             if before.is_some_and(|(before, _)| *before >= place)

@@ -14,7 +14,7 @@ impl Shard {
     fn redrive(&mut self) -> u64 {
         let request =
             ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
-        self.turn().resolve_dead_letters(&request).unwrap().count
+        self.turn().resolve_at_once(&request).unwrap().count
     }
 
     /// Each message's tag is the last letter of its body.
@@ -76,7 +76,7 @@ fn without_ordering_a_retry_goes_through_the_retry_topic_and_blocks_nothing() {
         assert!(shard.settle("ann", &again, retry()));
     }
     let letters =
-        shard.turn().list_dead_letters(&ListDeadLetters { group: GROUP.into(), key: None, from: 0 }).unwrap().items;
+        shard.turn().list_at_once(&ListDeadLetters { group: GROUP.into(), key: None, from: 0 }).unwrap().items;
     assert_eq!(
         letters.iter().map(|letter| (&*letter.topic, letter.offset, letter.attempts)).collect::<Vec<_>>(),
         [(TOPIC, 0, 3)]
@@ -369,7 +369,7 @@ fn a_skip_during_a_reset_leaves_a_redrive_of_the_same_key_standing() {
     assert_eq!(bodies(&shard.receive("ann", session)), ["a2"]);
     shard.turn().reset(Reset { group: GROUP.into(), topic: None, queue: None, to: Start::Latest }).unwrap();
     let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
-    shard.turn().resolve_dead_letters(&redrive).unwrap();
+    shard.turn().resolve_at_once(&redrive).unwrap();
     shard.wait(20_000);
     shard.turn().skip(&Skip { group: GROUP.into(), topic: TOPIC.into(), queue: 0, offset: 1 }).unwrap();
     assert_eq!(bodies(&shard.receive("ann", session)), ["a1"]);

@@ -1,18 +1,22 @@
 //! The rules on a log in memory, with a clock that the test turns.
 
+mod budgets;
+mod clocks;
 mod groups;
 mod listeners;
 mod model;
 mod sends;
 mod visitors;
 
-use std::{collections::BTreeMap, net::SocketAddr, ops::Range};
+use std::{cell::Cell, collections::BTreeMap, net::SocketAddr, ops::Range};
 
 use super::*;
 use crate::{
     model::{FEATURE_LEVEL, GroupConfig, Outcome, Properties, Token, TopicConfig, properties},
     wire::{
-        admin::{DeclareGroup, DeclareTopic, Describe},
+        admin::{
+            DeadLetter, DeclareGroup, DeclareTopic, Describe, ListDeadLetters, Page, ResolveDeadLetters, Resolved,
+        },
         native::{Join, Receipt, Receive, Settle, Subscription, Take},
         report::{GroupReport, Report},
     },
@@ -36,6 +40,9 @@ struct MemoryLog {
     position: u64,
     /// How many messages there were at each point where an entry could end.
     boundaries: Vec<u64>,
+    /// How often an index was looked into, and a message read.
+    lookups: Cell<u64>,
+    reads: Cell<u64>,
 }
 
 impl Log for MemoryLog {
@@ -67,6 +74,7 @@ impl Log for MemoryLog {
     }
 
     fn entries(&self, queue: QueueId, offsets: Range<Offset>, _: Offset) -> Result<Vec<IndexEntry>> {
+        self.lookups.update(|count| count + 1);
         let entry = |offset| {
             let (stamp, stored) = &self.queues[&queue][offset as usize];
             let entry =
@@ -77,6 +85,7 @@ impl Log for MemoryLog {
     }
 
     fn read(&self, queue: QueueId, offset: Offset) -> Result<(Stamp, Stored)> {
+        self.reads.update(|count| count + 1);
         let found = self.queues.get(&queue).and_then(|messages| messages.get(offset as usize));
         found.filter(|(_, stored)| stored.position != 0).cloned().ok_or_else(|| Refusal::invalid("not stored"))
     }
@@ -103,6 +112,23 @@ impl MemoryLog {
                 }
             }
         }
+    }
+}
+
+/// The two turns of a request about dead letters, with the reading between them.
+impl Turn<'_> {
+    fn read_letters(&self, page: &LetterPage) -> Result<Vec<Stored>> {
+        page.letters.iter().map(|(offset, _)| Ok(self.log.read(page.queue.unwrap(), *offset)?.1)).collect()
+    }
+
+    fn list_at_once(&self, request: &ListDeadLetters) -> Result<Page<DeadLetter>> {
+        let page = self.letters_to_list(request)?;
+        self.list_dead_letters(&page, self.read_letters(&page)?)
+    }
+
+    fn resolve_at_once(&mut self, request: &ResolveDeadLetters) -> Result<Resolved> {
+        let page = self.letters_to_resolve(request)?;
+        self.resolve_dead_letters(request, &page, self.read_letters(&page)?)
     }
 }
 
@@ -176,6 +202,7 @@ impl Shard {
 
     fn wait(&mut self, millis: Millis) {
         self.now = Now { wall: self.now.wall + millis, steady: self.now.steady + millis };
+        while self.turn().release_delayed() {}
         self.turn().tick();
         self.log.compact();
     }

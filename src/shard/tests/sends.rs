@@ -92,7 +92,7 @@ fn a_copy_that_the_broker_makes_is_a_repeat_only_while_the_first_one_waits() {
     assert_eq!([delay(&mut shard), delay(&mut shard)], [Some((0, 0)), None]);
     // Without compaction, so that the first copy can still be read.
     shard.now.wall += 1_000;
-    shard.turn().tick();
+    shard.turn().release_delayed();
     assert_eq!((shard.held(), delay(&mut shard)), (0..1, Some((0, 1))));
 }
 

@@ -114,10 +114,10 @@ pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
         if stored.is_err() {
             sending.refuse(header.topic, &producer, &messages);
         }
-        (stored, turn.store_time())
+        (stored, turn.store_time(), turn.skew())
     };
-    call.session.reign.decide(decide, move |(stored, taken_at)| {
-        if unix_millis() >= taken_at + SLOW_ANSWER {
+    call.session.reign.decide(decide, move |(stored, taken_at, skew)| {
+        if skew.to_shard(unix_millis()) >= taken_at + SLOW_ANSWER {
             reign.tell(|turn| turn.answered_slowly(taken_at));
         }
         let reply = stored.map(|places| {

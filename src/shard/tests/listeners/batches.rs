@@ -80,3 +80,24 @@ fn a_waiting_pull_is_answered_so_that_the_next_can_bring_the_commit() {
     assert_eq!(hand_back(&mut shard, java, 1), Ok(()));
     assert_eq!(standings(&mut shard), "Done Parked Waiting");
 }
+
+#[test]
+fn a_message_behind_more_excluded_ones_than_a_scan_covers_shows_as_stalled_and_can_be_given_up() {
+    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, JAVA));
+    shard.turn().set_shards(vec![Default::default(); 2]).unwrap();
+    java.heartbeat(&mut shard, "pay").unwrap();
+    assert!(java.lock(&mut shard));
+    let gap = 3 * SCAN_BUDGET;
+    (0..gap).for_each(|_| shard.send("a1"));
+    let plain = message("b", "b1");
+    let wanted = Message { properties: plain.properties.with(&[(properties::TAG, "pay")]), ..plain };
+    shard.turn().send(TOPIC, None, &[(0, wanted)]).unwrap();
+    let mut next = java.progress(&mut shard);
+    while next <= gap {
+        next = java.try_pull(&mut shard, next, None).unwrap().next;
+    }
+    (0..4).for_each(|_| shard.wait(50));
+    shard.wait(20_000);
+    assert_eq!(shard.group().stuck[0].offset, gap);
+    assert_eq!(hand_back(&mut shard, java, gap), Ok(()));
+}

@@ -163,7 +163,7 @@ impl World {
         loop {
             sleep(TICK).await;
             for shard in (0..self.shards.len()).filter(|shard| self.has_leader(*shard)) {
-                self.turn(shard, |turn| turn.tick());
+                self.turn(shard, |turn| (turn.release_delayed(), turn.tick()));
             }
         }
     }

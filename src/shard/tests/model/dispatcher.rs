@@ -276,7 +276,7 @@ impl World {
         let freed = if self.holder().is_some() { Wait::LeaseEnd } else { Wait::No };
         let mut request =
             ResolveDeadLetters { group: GROUP.into(), key: key.map(|key| key.to_string()), resolution, rest: None };
-        while let Some(rest) = self.shard.turn().resolve_dead_letters(&request).unwrap().rest {
+        while let Some(rest) = self.shard.turn().resolve_at_once(&request).unwrap().rest {
             request.rest = Some(rest);
         }
         let chosen = |found: usize| key.is_none_or(|key| key == found);

@@ -171,7 +171,7 @@ impl World {
             let request = ResolveDeadLetters { group: GROUP.into(), key: key.map(Into::into), resolution, rest };
             let resolve = move |turn: &mut Turn<'_>, world: &World| {
                 world.commanded(Command::Resolve(resolution));
-                turn.resolve_dead_letters(&request)
+                turn.resolve_at_once(&request)
             };
             let resolved = self.command(shard, resolve).await;
             trace!("{resolution:?} of {key:?} on shard {shard}: {resolved:?}");

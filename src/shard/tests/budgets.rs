@@ -1,0 +1,68 @@
+//! No single step's work grows with the number of queues or of waiting messages.
+
+use super::*;
+use crate::{
+    model::Ordering,
+    wire::admin::{Reset, Resolution},
+};
+
+#[test]
+fn a_new_leader_s_retention_looks_into_a_few_queues_in_each_tick_and_reaches_all() {
+    let mut shard = Shard::new(|topic| *topic = TopicConfig { retention: 1_000, ..TopicConfig::new(TOPIC, 1024) });
+    shard.declare(|_| ());
+    (0..1024).for_each(|queue| drop(shard.turn().send(TOPIC, None, &[(queue, message("a", "x"))]).unwrap()));
+    let reset = Reset { group: GROUP.into(), topic: None, queue: None, to: crate::model::Start::Latest };
+    shard.turn().reset(reset).unwrap();
+    shard.fail_over();
+    shard.now = Now { wall: shard.now.wall + 2_000, steady: shard.now.steady + 2_000 };
+    for _ in 0..50 {
+        shard.log.lookups.set(0);
+        shard.wait(50);
+        assert!(shard.log.lookups.get() <= 64, "{}", shard.log.lookups.get());
+    }
+    assert_eq!(shard.report().topics[0].bytes, 0);
+}
+
+#[test]
+fn delays_that_fall_due_together_go_in_small_steps_that_wait_for_no_tick_and_leave_no_level_behind() {
+    let mut shard = Shard::new(|_| ());
+    let send = |shard: &mut Shard, body, level| {
+        let plain = message("", body);
+        let properties = plain.properties.with(&[(properties::DELAY_LEVEL, level)]);
+        shard.turn().send(TOPIC, None, &[(0, Message { properties, ..plain })]).unwrap();
+    };
+    (0..1_000).for_each(|_| send(&mut shard, "many", "1"));
+    send(&mut shard, "one", "2");
+    shard.now = Now { wall: shard.now.wall + 5_000, steady: shard.now.steady + 5_000 };
+    while shard.turn().release_delayed() {
+        assert!(shard.log.reads.take() <= 8);
+    }
+    let released = &shard.log.queues[&shard.leader.state().queue_id(TOPIC, 0).unwrap()];
+    assert_eq!(released.len(), 1_001);
+    assert!(released[..300].iter().any(|(_, stored)| stored.message.body == "one"));
+}
+
+#[test]
+fn a_redrive_reads_no_message_within_a_turn_and_leaves_out_what_was_resolved_between_its_turns() {
+    let mut shard = Shard::with_group(|group| group.ordering = Ordering::Key);
+    shard.send("a1 b1 c1");
+    for got in shard.take("worker", "*", 1_000, 1) {
+        shard.settle("worker", &got, give_up());
+    }
+    let request = |key: Option<&str>, resolution| ResolveDeadLetters {
+        group: GROUP.into(),
+        key: key.map(Into::into),
+        resolution,
+        rest: None,
+    };
+    let redrive = request(None, Resolution::Redrive);
+    shard.log.reads.set(0);
+    let page = shard.turn().letters_to_resolve(&redrive).unwrap();
+    assert_eq!(shard.log.reads.get(), 0);
+    let copies = shard.turn().read_letters(&page).unwrap();
+    shard.turn().resolve_at_once(&request(Some("b"), Resolution::Discard)).unwrap();
+    shard.log.reads.set(0);
+    assert_eq!(shard.turn().resolve_dead_letters(&redrive, &page, copies).unwrap().count, 2);
+    assert_eq!((shard.log.reads.get(), shard.group().dead_letters), (0, 0));
+    assert_eq!(bodies(&shard.take("worker", "*", 1_000, 2)), ["a1", "c1"]);
+}
