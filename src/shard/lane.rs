@@ -15,7 +15,7 @@ use super::{
 };
 use crate::model::{KeyId, Millis, Offset, QueueId, Token, lone_key};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LaneId {
     pub(super) group: GroupId,
     pub(super) queue: QueueId,

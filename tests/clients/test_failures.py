@@ -38,6 +38,18 @@ def test_a_give_up_that_waits_for_a_commit_costs_the_listener_no_further_attempt
     assert shards[0].standings() == {"create": "Done", "pay": "Parked"}
 
 
+def test_a_message_that_the_client_could_not_give_up_is_not_passed_with_the_rest_of_its_batch(one_queue):
+    # Go compresses it to within the limit, and Java refuses to send it back.
+    large, producer = b"x" * (5 << 20), one_queue.producer("go")
+    for key, body in ("a", large), ("b", b"pay"), ("a", b"ship"):
+        producer.send(Message(key, body))
+    settings = ONE_RETRY | {"consumeMessageBatchMaxSize": 2}
+    consumer = one_queue.consumer("java5", handler=failing(large), settings=settings)
+    wait_for("further attempts", lambda: consumer.bodies().count(large) > 3)
+    assert b"ship" not in consumer.bodies()
+    assert one_queue.lag() == 3
+
+
 def test_giving_up_a_message_without_a_key_parks_the_queue_s_other_keyless_messages(one_queue):
     one_queue.send({"body": "pay"}, {"body": "ship"}, {"key": "k", "body": "keyed"})
     consumer = one_queue.consumer("java5", handler=failing(b"pay"), settings=ONE_RETRY)

@@ -112,7 +112,7 @@ impl Call<'_> {
 }
 
 pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Responder) {
-    let (call, address) = (Call { session, frame, responder }, session.caller.address);
+    let call = Call { session, frame, responder };
     match frame.code {
         Send::CODE => call.turn(|send: &Send| rights.send(&send.topic), |turn, send| turn.send_request(&send)),
         Receive::CODE => call.delivery(rights, Asks::Resident),
@@ -126,7 +126,7 @@ pub fn handle(session: &Session, frame: &Frame, rights: &Rights, responder: Resp
         ),
         GiveUp::CODE => call.task(
             |give_up: &GiveUp| rights.group(&give_up.group),
-            |reign, give_up| async move { reign.take_back(|turn| turn.stock_give_up(&give_up, address)).await },
+            |reign, give_up| async move { reign.take_back(|turn| turn.stock_give_up(&give_up)).await },
         ),
         Renew::CODE => call.lease(|renew: &Renew| rights.group(&renew.group), |turn, renew| turn.renew(&renew)),
         Leave::CODE => call.turn(|leave: &Leave| rights.group(&leave.group), |turn, leave| turn.leave(&leave)),

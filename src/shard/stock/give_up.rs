@@ -5,7 +5,6 @@
 
 use std::net::SocketAddr;
 
-use super::vouching::Origin;
 use crate::{
     model::{
         Message, MessageModel, Offset, OnExhausted, Ordering, QueueId, Refusal,
@@ -40,45 +39,16 @@ fn blocked(group: &str) -> Refusal {
 
 impl Turn<'_> {
     /// An orderly Java listener gives up the message at the place that came with it.
-    pub fn stock_give_up(&mut self, request: &GiveUp, address: SocketAddr) -> Result<()> {
-        let answer = self.give_up_at(request, address);
-        self.noting_refusal(address, answer)
-    }
-
-    /// Takes back a message that a consumer failed on. A `level` below 0 gives it up.
-    pub fn stock_send_back(
-        &mut self,
-        name: &str,
-        place: (QueueId, Offset),
-        (level, max_retries): (i32, u32),
-        address: SocketAddr,
-    ) -> Result<()> {
-        let answer = self.take_back_at(name, place, (level, max_retries), address);
-        self.noting_refusal(address, answer)
-    }
-
-    /// Takes a message that a consumer sends to its own retry topic, and that does not say where it is stored.
-    pub fn stock_send_to_retry(
-        &mut self,
-        name: &str,
-        message: &Message,
-        max_retries: Option<u32>,
-        address: SocketAddr,
-    ) -> Result<()> {
-        let answer = self.take_back_copy(name, message, max_retries, address);
-        self.noting_refusal(address, answer)
-    }
-
-    fn give_up_at(&mut self, GiveUp { group, place, attempts }: &GiveUp, address: SocketAddr) -> Result<()> {
+    pub fn stock_give_up(&mut self, GiveUp { group, place, attempts }: &GiveUp) -> Result<()> {
         let id = LaneId { group: self.state.group_id(group)?, queue: place.queue };
         let lease = self.state.groups[&id.group].lanes.get(&id.queue).and_then(|lane| lane.lease);
         if place.shard != self.state.shard || lease.is_none_or(|lease| lease.token != place.token) {
             return Err(not_the_holder(group));
         }
-        self.give_up_in_order(id, place.offset, *attempts, Origin { address, names_lease: true })
+        self.give_up_in_order(id, place.offset, *attempts)
     }
 
-    fn give_up_in_order(&mut self, id: LaneId, offset: Offset, attempts: u32, origin: Origin) -> Result<()> {
+    fn give_up_in_order(&mut self, id: LaneId, offset: Offset, attempts: u32) -> Result<()> {
         let name = self.state.groups[&id.group].config.name.clone();
         let holder = self.stock_holder(id).ok_or_else(|| not_the_holder(&name))?;
         let window = self.reader(id, holder).window().filter(|window| offset < window.next);
@@ -112,7 +82,7 @@ impl Turn<'_> {
         let caches_followers = disposition == Disposition::Park
             && self.scan(id.queue, offset + 1..window.next, 256, |later, entry| !is_follower(later, entry))?
                 < window.next;
-        self.check_predecessors(id, holder, offset, origin)?;
+        self.check_predecessors(id, holder, offset)?;
         self.settle_given(id, holder, offset)?;
         self.open_key(id, offset, key);
         self.set_aside(
@@ -128,8 +98,9 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// The Go client sends this on a connection of its own, so only its host can be checked against the lease.
-    fn take_back_at(
+    /// Takes back a message that a consumer failed on. A `level` below 0 gives it up. The Go client sends this on a
+    /// connection of its own, so only its host can be checked against the lease.
+    pub fn stock_send_back(
         &mut self,
         name: &str,
         (queue, offset): (QueueId, Offset),
@@ -146,11 +117,7 @@ impl Turn<'_> {
         if let Some(holder) = holder {
             let asker = group.stock_ids.get(&address);
             let is_holder = asker.map_or(group.members[&holder].address.ip() == address.ip(), |asker| *asker == holder);
-            return if is_holder {
-                self.give_up_in_order(id, offset, attempts, Origin { address, names_lease: false })
-            } else {
-                Err(not_the_holder(name))
-            };
+            return if is_holder { self.give_up_in_order(id, offset, attempts) } else { Err(not_the_holder(name)) };
         } else if group.keeps_order() && !self.broadcasts_at(id.group, address) {
             return Err(not_the_holder(name));
         }
@@ -172,7 +139,8 @@ impl Turn<'_> {
         Ok(())
     }
 
-    fn take_back_copy(
+    /// Takes a message that a consumer sends to its own retry topic, and that does not say where it is stored.
+    pub fn stock_send_to_retry(
         &mut self,
         name: &str,
         message: &Message,
@@ -184,7 +152,7 @@ impl Turn<'_> {
         let broadcasts = self.broadcasts_at(group, address);
         if !broadcasts && self.state.groups[&group].keeps_order() {
             let (id, offset) = self.find_original(group, message, address)?.ok_or_else(|| not_the_holder(name))?;
-            return self.give_up_in_order(id, offset, message.failures, Origin { address, names_lease: false });
+            return self.give_up_in_order(id, offset, message.failures);
         }
         self.check_room_for_copies()?;
         let properties = message.properties.with(&[(properties::DELAY_LEVEL, ""), (properties::ERROR, UNTOLD)]);

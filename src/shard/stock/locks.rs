@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{LiveStock, Reader, SILENCE_LIMIT, StockQueue};
+use super::{LiveStock, Reader, SILENCE_LIMIT, StockQueue, commits::CommitWanted};
 use crate::{
     model::{Millis, Token},
     shard::{
@@ -34,8 +34,7 @@ pub(super) struct Tenure {
     pub retaken: bool,
     /// Until this time a pull may come from the loop of an earlier tenure.
     pub strays_until: Millis,
-    /// Its next pull is answered without a wait, since the pull after that will bring a commit.
-    pub owes_commit: bool,
+    pub commit_wanted: CommitWanted,
     /// Unlocks that concern earlier tenures, and until when they are expected.
     late_unlocks: u32,
     late_unlocks_until: Millis,

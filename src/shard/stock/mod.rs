@@ -5,6 +5,7 @@
 //! has given that member, and a commit can settle only that. A client that is out of step is made to drop its queues.
 
 mod admission;
+mod commits;
 mod dropping;
 mod give_up;
 mod library;
@@ -17,7 +18,6 @@ mod reader;
 mod seeks;
 mod send;
 mod shares;
-mod vouching;
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
@@ -29,7 +29,6 @@ pub use pull::{Pull, Pulled};
 pub(super) use reader::Reader;
 use rustc_hash::FxHashMap;
 
-use super::lane::LaneId;
 use crate::model::{Millis, Offset, QueueId, QueueNumber, Start};
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -57,6 +56,8 @@ pub(super) struct LiveStock {
     /// Until this time an unlock may be a late one that its tenures know nothing of.
     unlocks_doubted_until: Millis,
     spoke_at: Millis,
+    /// Its orderly listener has a retry limit, and has reached it.
+    gives_up: bool,
     drops: dropping::Drops,
     tenures: FxHashMap<QueueId, locks::Tenure>,
     seeks: FxHashMap<QueueId, seeks::Seeks>,
@@ -70,8 +71,6 @@ pub(super) struct Connection {
     pulls: pull_consumers::Pulls,
     /// The last answer about an offset, for each queue that it has not pulled from since.
     looked_up: FxHashMap<QueueId, Offset>,
-    /// For each queue that it holds: the offset from which all messages went out on it, with no give-up refused since.
-    unbroken_from: FxHashMap<LaneId, Offset>,
 }
 
 /// Who makes a request, as far as the request itself shows.

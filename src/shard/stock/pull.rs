@@ -2,7 +2,9 @@
 
 use std::{net::SocketAddr, ops::Range};
 
-use super::{Reader, StockCaller, StockQueue, admission::would_break_order, members::Link, reader::Window};
+use super::{
+    Reader, StockCaller, StockQueue, admission::would_break_order, commits::CommitWanted, members::Link, reader::Window,
+};
 use crate::{
     model::{
         IndexEntry, Language, MessageModel, Millis, Offset, QueueId, Refusal,
@@ -237,7 +239,7 @@ impl Turn<'_> {
             tenure.strays_until = now + STRAYS_WITHIN;
         }
         let arrival = pull.tenure.unwrap_or(Arrival { tenure: tenure.number, may_be_stray: now < tenure.strays_until });
-        let is_urgent = std::mem::take(&mut tenure.owes_commit);
+        let is_urgent = std::mem::take(&mut tenure.commit_wanted) == CommitWanted::Now;
         let is_likely_stray =
             arrival.may_be_stray && tenure.retaken && self.stock_of(id.group, member).library.language == Language::Go;
         let mut pulled = Pulled { tenure: Some(arrival), is_urgent, ..pulled };
@@ -270,9 +272,7 @@ impl Turn<'_> {
             // A listener from before the client started over may still be running, and must not give anything up.
             pulled.token = Some(self.grant(id, member));
         }
-        if pulled.token.is_some() {
-            self.note_delivery_route(id, address, window);
-        }
+        let waits = waits || (pulled.token.is_some() && self.is_paced(id, member, window)?);
         let mut pulled = if waits { pulled } else { self.give(id, member, window, pull, pulled)? };
         let may_be_stray = arrival.may_be_stray && !(is_urgent && self.is_first_tenure(id, member));
         if may_be_stray && pulled.messages.is_empty() && pulled.next > progress {

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use super::commits::CommitWanted;
 use crate::{
     model::{Millis, Offset},
     shard::{
@@ -198,6 +199,8 @@ impl Turn<'_> {
             self.ready_redriven(id);
         } else if lane.by_hold.redriven > 0 {
             self.fetch_freed_keys(id);
+        } else if self.tenure(id, holder).commit_wanted == CommitWanted::Soon {
+            self.ask_for_commit(id, holder);
         } else {
             report_failure(self.pass_long_gap(id, holder));
         }

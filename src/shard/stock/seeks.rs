@@ -22,6 +22,16 @@ pub(super) struct Seeks {
     last: LastCommit,
     /// Its offsets may be old ones. Until it shows that it seeks, it must follow the group's progress.
     doubted: bool,
+    /// It was sent back from this offset, and keeps what it had fetched. A commit up to here may concern those messages.
+    sent_back_from: Option<Offset>,
+    /// It has looked an offset up, as a lite pull consumer does before a seek.
+    may_seek: bool,
+}
+
+impl Seeks {
+    fn new(last: LastCommit, doubted: bool) -> Self {
+        Self { last, doubted, sent_back_from: None, may_seek: false }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -48,7 +58,7 @@ impl Turn<'_> {
     pub(super) fn note_answer(&mut self, id: LaneId, member: MemberId, answer: Option<Offset>) {
         let doubted = self.is_begun(id) && self.reader(id, member) == Reader::Stale;
         let seeks = self.live_stock(id.group, member).seeks.entry(id.queue);
-        seeks.or_insert(Seeks { last: answer.map_or(LastCommit::None, LastCommit::At), doubted }).doubted |= doubted;
+        seeks.or_insert(Seeks::new(answer.map_or(LastCommit::None, LastCommit::At), doubted)).doubted |= doubted;
     }
 
     /// Takes in what the member's connection has shown. The lane is begun at `offset` if the start was left to the member.
@@ -73,11 +83,9 @@ impl Turn<'_> {
         let is_old =
             pulls.lite || lost_topic || pulls.topics.get(&topic_name).is_some_and(|first| *first != id.queue.topic);
         let last = if inherited || may_have_reconnected || is_old { LastCommit::Unknown } else { LastCommit::None };
-        let seeks = self
-            .live_stock(id.group, member)
-            .seeks
-            .entry(id.queue)
-            .or_insert(Seeks { last, doubted: is_old && !in_step });
+        let seeks =
+            self.live_stock(id.group, member).seeks.entry(id.queue).or_insert(Seeks::new(last, is_old && !in_step));
+        seeks.may_seek |= looked_up;
         if chose {
             seeks.doubted = false;
             let known = if let LastCommit::At(last) = seeks.last { Some(last) } else { None };
@@ -120,9 +128,9 @@ impl Turn<'_> {
             Reader::Reading(window) | Reader::Recalled { window, .. } => {
                 if seeks.doubted && window.from > progress {
                     None
-                } else if !window.reaches(offset) {
-                    // It was following the group, and now it jumps.
-                    self.keep_seeks(id, member, Seeks { doubted: false, ..seeks });
+                } else if !window.reaches(offset) || (seeks.may_seek && window.exact && offset < window.next) {
+                    // It jumps, and throws away what it had fetched ahead of its application.
+                    self.keep_seeks(id, member, Seeks::new(seeks.last, false));
                     Some(Window::at(offset))
                 } else {
                     Some(if window.exact { window } else { Window { next: offset, exact: true, ..window } })
@@ -130,7 +138,8 @@ impl Turn<'_> {
             }
         };
         let Some(window) = window else {
-            self.keep_seeks(id, member, Seeks { doubted: true, ..seeks });
+            let sent_back_from = seeks.sent_back_from.max((progress < offset).then_some(offset));
+            self.keep_seeks(id, member, Seeks { doubted: true, sent_back_from, ..seeks });
             self.set_reader(id, member, Reader::Moved { to: progress, address });
             return Ok(Err(progress));
         };
@@ -148,14 +157,19 @@ impl Turn<'_> {
         if offset > self.log.end(id.queue) {
             return Err(Refusal::invalid(format!("offset {offset} is past the end of queue {}", id.queue.number)));
         }
-        let Seeks { last: before, doubted } = self.catch_up(id, member, offset, address)?;
+        let seeks @ Seeks { last: before, doubted, .. } = self.catch_up(id, member, offset, address)?;
         let may_repeat = before == LastCommit::Unknown || before == LastCommit::Perhaps(offset);
         let last = if may_repeat { LastCommit::Perhaps(offset) } else { LastCommit::At(offset) };
-        self.keep_seeks(id, member, Seeks { last, doubted });
+        let has_gone_back = matches!(before, LastCommit::At(before) | LastCommit::Perhaps(before) if offset < before);
+        let sent_back_from = seeks.sent_back_from.filter(|from| offset <= *from && !has_gone_back);
+        self.keep_seeks(id, member, Seeks { last, sent_back_from, ..seeks });
         let (reader, progress) = (self.reader(id, member), self.stock_resume_at(id));
         let given = reader.window().unwrap_or(Window::at(progress));
         // Clients repeat their last commit every few seconds.
-        if before == last && !may_repeat || matches!(reader, Reader::Stale | Reader::Moved { .. }) {
+        if before == last && !may_repeat
+            || sent_back_from.is_some()
+            || matches!(reader, Reader::Stale | Reader::Moved { .. })
+        {
             return Ok(());
         }
         if doubted || may_repeat {

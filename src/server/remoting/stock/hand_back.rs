@@ -35,7 +35,7 @@ pub(super) fn send_to_retry(call: &mut Call<'_>, group: &str, copy: Message, max
         match place.map(|place| GiveUp { group: group.clone(), place, attempts: copy.failures }) {
             None => reign.take_back(|turn| turn.stock_send_to_retry(&group, &copy, max_retries, address)).await?,
             Some(give_up) if give_up.place.shard == reign.broker().identity().shard => {
-                reign.take_back(|turn| turn.stock_give_up(&give_up, address)).await?
+                reign.take_back(|turn| turn.stock_give_up(&give_up)).await?
             }
             Some(give_up) => others.request(give_up.place.shard, &give_up).await?,
         }

@@ -3,88 +3,62 @@
 use super::*;
 use crate::{model::Place, wire::native::GiveUp};
 
-const JAVA: u16 = 2;
-
 /// A listener that has fetched three messages of different keys, and has committed none.
-fn fetched(prepare: impl FnOnce(&mut Shard)) -> (Shard, Listener) {
-    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, JAVA));
-    prepare(&mut shard);
+fn fetched() -> (Shard, Listener) {
+    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, 2));
     shard.send("a1 b1 c1");
     java.take_queue(&mut shard);
     assert_eq!(java.pull(&mut shard, 0), Ok(3));
     (shard, java)
 }
 
-fn hand_back(shard: &mut Shard, listener: Listener, offset: Offset) -> Result<()> {
+fn hand_back(shard: &mut Shard, offset: Offset) -> Result<()> {
     let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
     let group = shard.leader.state().group_id(GROUP).unwrap();
     let token = shard.leader.state().lane(lane::LaneId { group, queue }).lease.unwrap().token;
     let request = GiveUp { group: GROUP.into(), place: Place { shard: 0, queue, offset, token }, attempts: 1 };
-    shard.turn().stock_give_up(&request, listener.caller.address)
+    shard.turn().stock_give_up(&request)
 }
 
-fn assert_first_is_not_passed(mut shard: Shard, java: Listener) {
-    assert!(hand_back(&mut shard, java, 1).is_err());
+#[test]
+fn a_message_whose_give_up_never_came_is_not_settled_by_the_next_one_s() {
+    let (mut shard, _) = fetched();
+    assert!(hand_back(&mut shard, 1).is_err());
     assert_eq!(standings(&mut shard), "Waiting Waiting Waiting");
-    assert_eq!([0, 1].map(|offset| hand_back(&mut shard, java, offset)), [Ok(()), Ok(())]);
+    assert_eq!([0, 1].map(|offset| hand_back(&mut shard, offset)), [Ok(()), Ok(())]);
     assert_eq!(standings(&mut shard), "Parked Parked Waiting");
 }
 
 #[test]
-fn with_no_sign_of_trouble_a_give_up_needs_no_commit() {
-    let (mut shard, java) = fetched(|_| ());
-    assert_eq!(hand_back(&mut shard, java, 1), Ok(()));
-    assert_eq!(standings(&mut shard), "Done Parked Waiting");
-}
-
-#[test]
-fn a_give_up_that_was_refused_is_not_settled_by_the_next() {
-    let (mut shard, java) = fetched(|_| ());
-    shard.leader.set_room(Room { copies: 0, ..Room::ENDLESS });
-    assert!(hand_back(&mut shard, java, 0).is_err());
-    shard.leader.set_room(Room::ENDLESS);
-    assert_first_is_not_passed(shard, java);
-}
-
-#[test]
-fn a_give_up_that_was_lost_with_its_connection_is_not_settled_by_the_next() {
-    let (mut shard, java) = fetched(|_| ());
-    java.disconnect(&mut shard);
-    let java = Listener::new("java", Language::Java, JAVA + 1);
-    java.heartbeat(&mut shard, "*").unwrap();
-    java.try_pull(&mut shard, 3, None).unwrap();
-    assert_first_is_not_passed(shard, java);
-}
-
-#[test]
-fn a_give_up_that_was_lost_with_the_leader_is_not_settled_by_the_next() {
-    let (mut shard, java) = fetched(|_| ());
-    shard.fail_over();
-    assert_first_is_not_passed(shard, java);
-}
-
-#[test]
-fn a_give_up_that_another_shard_may_have_lost_is_not_settled_by_the_next() {
-    let (shard, java) = fetched(|shard| shard.turn().set_shards(vec![Default::default(); 2]).unwrap());
-    assert_first_is_not_passed(shard, java);
+fn a_listener_that_gives_messages_up_is_kept_pulling_and_short_of_a_full_cache() {
+    let (mut shard, java) = fetched();
+    hand_back(&mut shard, 0).unwrap();
+    shard.send("d1 d2 d3 d4 d5 d6");
+    assert_eq!(java.pull(&mut shard, 3), Ok(6));
+    shard.send("e1");
+    assert!(java.try_pull(&mut shard, 9, None).unwrap().can_wait());
+    shard.wait(50);
+    let answered = java.try_pull(&mut shard, 9, None).unwrap();
+    assert!(!answered.can_wait() && answered.messages.is_empty());
+    java.commit(&mut shard, 2);
+    assert_eq!(java.pull(&mut shard, 9), Ok(1));
 }
 
 #[test]
 fn a_waiting_pull_is_answered_so_that_the_next_can_bring_the_commit() {
-    let (mut shard, java) = fetched(|shard| shard.turn().set_shards(vec![Default::default(); 2]).unwrap());
+    let (mut shard, java) = fetched();
     assert!(java.try_pull(&mut shard, 3, None).unwrap().can_wait());
-    assert!(hand_back(&mut shard, java, 1).is_err());
+    assert!(hand_back(&mut shard, 1).is_err());
     assert!(!java.try_pull(&mut shard, 3, None).and_then(Pulled::into_answer).unwrap().can_wait());
     java.commit(&mut shard, 1);
     assert!(java.try_pull(&mut shard, 3, None).unwrap().can_wait());
-    assert_eq!(hand_back(&mut shard, java, 1), Ok(()));
+    assert_eq!(hand_back(&mut shard, 1), Ok(()));
     assert_eq!(standings(&mut shard), "Done Parked Waiting");
 }
 
 #[test]
 fn a_message_behind_more_excluded_ones_than_a_scan_covers_shows_as_stalled_and_can_be_given_up() {
-    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, JAVA));
-    shard.turn().set_shards(vec![Default::default(); 2]).unwrap();
+    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, 2));
     java.heartbeat(&mut shard, "pay").unwrap();
     assert!(java.lock(&mut shard));
     let gap = 3 * SCAN_BUDGET;
@@ -99,5 +73,5 @@ fn a_message_behind_more_excluded_ones_than_a_scan_covers_shows_as_stalled_and_c
     (0..4).for_each(|_| shard.wait(50));
     shard.wait(20_000);
     assert_eq!(shard.group().stuck[0].offset, gap);
-    assert_eq!(hand_back(&mut shard, java, gap), Ok(()));
+    assert_eq!(hand_back(&mut shard, gap), Ok(()));
 }

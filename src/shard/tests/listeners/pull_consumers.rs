@@ -111,3 +111,28 @@ fn its_offset_passes_nothing_when_group_and_topic_are_both_made_anew() {
     lite.0.commit(&mut shard, 4);
     assert_eq!((lag(&mut shard), lite.pull(&mut shard, 4)), (4, 0));
 }
+
+#[test]
+fn a_commit_of_what_it_had_fetched_before_a_reset_does_not_undo_it() {
+    let mut shard = unordered();
+    let lite = Lite::new(2, "*").begin(&mut shard);
+    assert_eq!(lite.pull(&mut shard, 2), 4);
+    reset(&mut shard, Start::Earliest);
+    assert_eq!([4, 0, 2].map(|offset| lite.pull(&mut shard, offset)), [0, 2, 4]);
+    for (commit, left) in [(3, 4), (4, 4), (1, 3), (4, 0)] {
+        lite.0.commit(&mut shard, commit);
+        assert_eq!(lag(&mut shard), left);
+    }
+}
+
+#[test]
+fn messages_that_it_had_fetched_ahead_and_then_seeks_past_do_not_count_as_handled() {
+    let mut shard = unordered();
+    let lite = Lite::new(2, "*").begin(&mut shard);
+    assert_eq!(lite.pull(&mut shard, 2), 4);
+    let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
+    shard.turn().stock_looked_up(lite.0.caller.address, queue, 4);
+    assert_eq!([4, 3].map(|offset| lite.pull(&mut shard, offset)), [4, 4]);
+    lite.0.commit(&mut shard, 4);
+    assert_eq!(standings(&mut shard), "Done Done Seek Done");
+}

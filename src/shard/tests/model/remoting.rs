@@ -202,7 +202,7 @@ impl StockClient {
         let serve = async move |session: &Session| {
             let address = session.connection.address;
             let give_up = |turn: &mut Turn<'_>| match place {
-                Some(place) => turn.stock_give_up(&GiveUp { group: GROUP.into(), place, attempts }, address),
+                Some(place) => turn.stock_give_up(&GiveUp { group: GROUP.into(), place, attempts }),
                 None => turn.stock_send_to_retry(GROUP, &copy, limit, address),
             };
             session.ask(give_up).await
