@@ -24,10 +24,7 @@ use super::{
 use crate::{
     model::{FEATURE_LEVEL, FeatureLevel, Position, Refusal, RefusalKind::Conflict, limits, random_id},
     shard::Room,
-    wire::{
-        admin::Describe,
-        report::{DiskReport, ReplicaReport, Report},
-    },
+    wire::report::{DiskReport, ReplicaReport},
 };
 
 const ROUND: Duration = Duration::from_millis(200);
@@ -53,6 +50,17 @@ impl Census {
         let counted =
             self.statuses.values().filter(|status| self.in_sync.contains(&status.identity.id) && !status.leads);
         counted.map(|status| status.room).fold(Room::ENDLESS, Room::least).less(end.saturating_sub(self.asked_at))
+    }
+
+    /// The replicas, and the fullest disk among them.
+    pub fn report(&self) -> (Vec<ReplicaReport>, DiskReport) {
+        let disk = |status: &Status| DiskReport {
+            total_bytes: status.space.total,
+            free_bytes: status.space.free,
+            full: status.room.sends == 0,
+        };
+        let fullest = self.statuses.values().min_by_key(|status| status.room.sends);
+        (self.replicas.clone(), fullest.map(disk).unwrap_or_default())
     }
 
     /// The feature level that every member accepts, learners too, and whoever is to fill the first `wanted` seats.
@@ -320,31 +328,13 @@ impl Reign {
     }
 
     /// Waits for the reign's first census.
-    async fn counted_replicas(&self) -> Vec<ReplicaReport> {
+    pub(super) async fn counted_replicas(&self) -> Vec<ReplicaReport> {
         loop {
             let replicas = self.census.lock().replicas.clone();
             if !replicas.is_empty() {
                 return replicas;
             }
             sleep(Duration::from_millis(5)).await;
-        }
-    }
-
-    pub async fn describe(&self, request: &Describe) -> Report {
-        self.counted_replicas().await;
-        let (report, replicas) = self.ask(|turn| (turn.describe(request), self.census.lock().replicas.clone())).await;
-        let fullest = self.census.lock().statuses.values().min_by_key(|status| status.room.sends).cloned();
-        let disk = |status: Status| DiskReport {
-            total_bytes: status.space.total,
-            free_bytes: status.space.free,
-            full: status.room.sends == 0,
-        };
-        Report {
-            managed: self.broker.config.managed,
-            term: self.term,
-            replicas,
-            disk: fullest.map(disk).unwrap_or_default(),
-            ..report
         }
     }
 }

@@ -29,6 +29,7 @@ mod raft_log;
 mod reads;
 mod reclaim;
 mod reign;
+mod report;
 mod rollback;
 mod sequencer;
 mod syncer;

@@ -12,7 +12,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use tokio::{
     sync::{Notify, oneshot},
@@ -176,6 +176,16 @@ impl Reign {
         if !core.ending {
             self.turn(&mut core, Instant::now(), decide);
         }
+    }
+
+    /// One of a series of turns that change nothing. Other requests are served before it, and what it sees may not be
+    /// committed yet.
+    pub(super) async fn look<T>(&self, look: impl FnOnce(&Turn<'_>) -> T) -> T {
+        tokio::task::yield_now().await;
+        let mut core = self.core.lock();
+        let (seen, _) = self.turn(&mut core, Instant::now(), |turn| look(turn));
+        MutexGuard::unlock_fair(core);
+        seen
     }
 
     /// Tries until `attempt` is done or `wait` has passed. An attempt that changes nothing is answered without

@@ -15,7 +15,7 @@ use crate::{
     model::{FEATURE_LEVEL, FIRST_FEATURE_LEVEL, FeatureLevel, Refusal, RefusalKind::Conflict},
     wire::{
         Frame,
-        admin::{CheckLevel, Describe, Resize},
+        admin::{CheckLevel, DescribePage, Resize},
         report::Report,
     },
 };
@@ -23,7 +23,7 @@ use crate::{
 /// The hook of level 1 gives its `Resize` up after 8 seconds.
 const HOOK_PATIENCE: Duration = Duration::from_secs(10);
 
-/// The version that sent a [`Describe`] or a [`Resize`].
+/// The version that sent a [`DescribePage`] or a [`Resize`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sender {
     FirstLevel,
@@ -54,14 +54,15 @@ impl Reign {
         if level > supported { Err(self.too_old(level, supported)) } else { Ok(()) }
     }
 
-    pub async fn describe_for(&self, sender: Sender, request: &Describe) -> Report {
+    pub async fn describe_for(&self, sender: Sender, page: &DescribePage) -> Report {
+        let request = &page.request;
         let is_bare = [&request.topics, &request.groups].iter().all(|names| names.as_ref().is_some_and(Vec::is_empty));
         let is_hook = sender == Sender::FirstLevel && is_bare;
         if is_hook && self.check_level(CheckLevel { supported: FIRST_FEATURE_LEVEL }).await.is_err() {
             *self.broker.old_hook_seen.lock() = Some(Instant::now());
-            return Report { wanted_replicas: 0, ..self.describe(request).await };
+            return Report { wanted_replicas: 0, ..self.describe(page).await };
         }
-        self.describe(request).await
+        self.describe(page).await
     }
 
     pub async fn resize_for(&self, sender: Sender, Resize { replicas }: Resize) -> Result<(), Refusal> {
@@ -85,11 +86,12 @@ impl Reign {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::{Fields, Request};
+    use crate::wire::{Fields, Request, admin::Describe};
 
     #[test]
     fn only_requests_of_level_1_are_taken_for_its_hook() {
         assert_eq!(Sender::of(&Describe::default().frame()), Sender::Later);
+        assert_eq!(Sender::of(&DescribePage::default().frame()), Sender::Later);
         assert_eq!(Sender::of(&Resize { replicas: 3 }.frame()), Sender::Later);
         let untagged = Frame::request(Resize::CODE, Fields::default(), b"\x81\xa8replicas\x03"[..].into());
         assert_eq!(Sender::of(&untagged), Sender::FirstLevel);

@@ -9,7 +9,7 @@ use crate::{
     broker::{Flush, LevelPolicy},
     model::{FeatureLevel, Millis, ShardNumber},
     server::{Options, Replication, Security, Server},
-    shard::{DEFAULT_DELAY_LEVELS, Sabotage, Settings},
+    shard::{DEFAULT_DELAY_LEVELS, Sabotage, Settings, key_memory},
     wire::Cluster,
 };
 
@@ -94,7 +94,7 @@ pub struct Args {
 }
 
 impl ServerArgs {
-    pub fn options(self) -> Options {
+    pub fn options(self) -> anyhow::Result<Options> {
         let sabotage = match std::env::var("ORDERLY_SABOTAGE").ok().filter(|_| cfg!(debug_assertions)).as_deref() {
             Some("early-ack") => Some(Sabotage::EarlyAck),
             Some("no-fencing") => Some(Sabotage::NoFencing),
@@ -102,7 +102,7 @@ impl ServerArgs {
             _ => None,
         };
         let Self { users, allow_anonymous, tls_dir, require_tls, .. } = self;
-        Options {
+        Ok(Options {
             listen: self.listen,
             remoting_port: self.remoting_port,
             grpc_port: self.grpc_port,
@@ -113,12 +113,13 @@ impl ServerArgs {
             segment_bytes: self.segment_size,
             rules: Settings {
                 delay_levels: self.delay_levels.iter().map(|level| level.as_millis() as Millis).collect(),
+                key_memory: key_memory(super::memory::limit()?),
                 sabotage,
             },
             level: LevelPolicy { hold: self.feature_level, delay: self.feature_level_delay },
             security: Security { users, allow_anonymous, tls_dir, require_tls, peer_tls_dir: None },
             ..Options::standalone(self.data)
-        }
+        })
     }
 }
 
@@ -130,7 +131,7 @@ impl Args {
             shard,
             name: self.name.unwrap_or_else(|| format!("broker-{shard}-{ordinal}")),
             replication: self.peers.map(|hosts| Replication { hosts, ordinal, replicas, port, dial_port }),
-            ..self.server.options()
+            ..self.server.options()?
         };
         options.security.peer_tls_dir = self.peer_tls_dir;
         run_server(options, async |_| Ok(()), async |_| std::future::pending().await)

@@ -14,6 +14,7 @@ mod get;
 mod group;
 mod lines;
 mod logging;
+mod memory;
 mod operator;
 mod query;
 mod record;

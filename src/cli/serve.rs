@@ -23,6 +23,6 @@ impl Args {
             }
             Ok(())
         };
-        run_server(self.server.options(), apply, async |server| Ok(standalone::assign(&server.local()).await?))
+        run_server(self.server.options()?, apply, async |server| Ok(standalone::assign(&server.local()).await?))
     }
 }

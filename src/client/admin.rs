@@ -74,7 +74,9 @@ impl Admin {
 
     /// Each shard's report, in order of shard.
     pub async fn describe(&self, request: &Describe) -> Result<Vec<Report>, CallError> {
-        self.ask_all(request).await?.into_iter().collect()
+        let Client { cluster, timeout } = &self.client;
+        let describe = async |shard| cluster.link(shard, *timeout).await?.describe(request, *timeout).await;
+        join_all(self.shards().await?.map(describe)).await.into_iter().collect()
     }
 
     /// Moves a group's progress, also while its members run.

@@ -31,7 +31,8 @@ pub trait Noteworthy: Kind {
 
 /// An outage or a full disk is told once, by [`of_shard`], and not again for each of the shard's resources.
 fn of_conditions(old: &Standing, new: &Standing) -> Vec<Notice> {
-    const RAISED: [&str; 7] = ["Blocked", "Recreated", "Skewed", "KeysSplit", "Retained", "ConsumerRefused", "Stalled"];
+    const RAISED: [&str; 8] =
+        ["Blocked", "MemoryFull", "Recreated", "Skewed", "KeysSplit", "Retained", "ConsumerRefused", "Stalled"];
     let raised = RAISED.into_iter().filter_map(|name| {
         let condition = new.holding(name).filter(|now| old.holding(name).is_none_or(|was| was.reason != now.reason))?;
         Some(Notice::warning(if name == "Stalled" { &condition.reason } else { name }, condition.message.clone()))

@@ -76,6 +76,7 @@ impl World {
                 stuck: vec![],
                 totals: Totals::default(),
                 refused: None,
+                memory_full: false,
             });
         }
         self

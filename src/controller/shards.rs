@@ -103,9 +103,10 @@ impl Shards {
     }
 
     async fn refresh_one(&self, shard: ShardNumber) {
-        let _turn = self.links[usize::from(shard)].1.lock().await;
+        let (link, turn) = &self.links[usize::from(shard)];
+        let _turn = turn.lock().await;
         let topics = (self.interest == Interest::Assignments).then(Vec::new);
-        let report = self.request(shard, &Describe { topics, groups: None }).await;
+        let report = link.describe(&Describe { topics, groups: None }, PATIENCE).await;
         self.record(shard, report);
     }
 

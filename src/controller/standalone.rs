@@ -29,7 +29,7 @@ pub async fn observe(cluster: &Cluster) -> Result<Shards, CallError> {
     let shards = Shards::observe(links(cluster).await?, Interest::Everything).await;
     if shards.observed().iter().all(|seen| seen.failure.is_some()) {
         // Asking again gives the failure with its kind.
-        shards.request(0, &Describe::default()).await?;
+        shards.request(0, &Describe { topics: Some(Vec::new()), groups: Some(Vec::new()) }).await?;
         return Err(CallError::Unreachable("the broker does not answer reliably".into()));
     }
     Ok(shards)

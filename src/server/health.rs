@@ -15,12 +15,15 @@ use axum::{
 
 use super::metrics;
 use crate::{
-    broker::{Broker, Role},
-    wire::admin::Describe,
+    broker::{Broker, Reign, Role},
+    wire::{
+        admin::DescribePage,
+        report::{Report, ReportCursor},
+    },
 };
 
-/// A leader that takes longer to report has probably been deposed.
-const REPORT_PATIENCE: Duration = Duration::from_secs(5);
+/// A leader that takes longer to report has probably been deposed. Prometheus waits for 10 s.
+const REPORT_PATIENCE: Duration = Duration::from_secs(8);
 
 /// Empty until recovery has ended.
 #[derive(Clone, Default)]
@@ -56,8 +59,21 @@ async fn page(State(health): State<Health>) -> Result<impl IntoResponse, StatusC
     let broker = health.broker().ok_or(StatusCode::SERVICE_UNAVAILABLE)?;
     let role = broker.role().borrow().clone();
     let report = match role {
-        Role::Leading(reign) => tokio::time::timeout(REPORT_PATIENCE, reign.describe(&Describe::default())).await.ok(),
+        Role::Leading(reign) => tokio::time::timeout(REPORT_PATIENCE, report(&reign)).await.ok(),
         _ => None,
     };
-    Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::encode(broker.config().shard, report)))
+    let shard = broker.config().shard;
+    let text = tokio::task::spawn_blocking(move || metrics::encode(shard, report)).await;
+    Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], text.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?))
+}
+
+async fn report(reign: &Reign) -> Report {
+    let page = async |from| {
+        metrics::by_topic(reign.describe(&DescribePage { from: Some(from), ..DescribePage::default() }).await)
+    };
+    let mut report = page(ReportCursor::default()).await;
+    while let Some(next) = report.next.take() {
+        report.append(page(next).await);
+    }
+    report
 }

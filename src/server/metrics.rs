@@ -28,6 +28,24 @@ pub fn encode(shard: ShardNumber, report: Option<Report>) -> String {
     text
 }
 
+/// Sums up each group's queues of one topic, so that a scrape's memory does not grow with their number.
+pub fn by_topic(mut report: Report) -> Report {
+    for group in &mut report.groups {
+        group.queues.dedup_by(|queue, sum| {
+            let is_same = queue.topic == sum.topic;
+            if is_same {
+                sum.lag += queue.lag;
+                sum.retrying += queue.retrying;
+                sum.parked_keys += queue.parked_keys;
+                sum.oldest = sum.oldest.into_iter().chain(queue.oldest).min();
+            }
+            is_same
+        });
+        group.queues.shrink_to_fit();
+    }
+    report
+}
+
 /// A name, a type, a help text, and how to get the value.
 type Metric<Value> = (&'static str, MetricType, &'static str, Value);
 type Of<Subject> = fn(&Subject) -> f64;
@@ -65,7 +83,7 @@ const OF_TOPIC: [Metric<Of<TopicReport>>; 8] = [
     ("topic_split_keys", Gauge, "Keys lately sent to two queues", |topic| topic.split_keys.len() as f64),
 ];
 
-const OF_GROUP: [Metric<OfGroup>; 12] = [
+const OF_GROUP: [Metric<OfGroup>; 13] = [
     ("group_members", Gauge, "Consumers in the group", |group, _| group.members.len() as f64),
     ("group_idle_members", Gauge, "Members with nothing to do", |group, _| {
         sum(&group.members, |member| member.idle.into())
@@ -80,6 +98,9 @@ const OF_GROUP: [Metric<OfGroup>; 12] = [
     ("group_blocked_messages", Gauge, "Such messages, up to 64", |group, _| group.stuck.len() as f64),
     ("group_retrying", Gauge, "Messages that wait for a retry", |group, _| sum(&group.queues, |queue| queue.retrying)),
     ("group_parked_keys", Gauge, "Keys behind a dead letter", |group, _| sum(&group.queues, |queue| queue.parked_keys)),
+    ("group_memory_full", Gauge, "Whether unfinished keys fill the group's share of memory", |group, _| {
+        group.memory_full.into()
+    }),
     ("group_dead_letters", Gauge, "Dead letters neither redriven nor discarded", |group, _| group.dead_letters as f64),
     ("group_dead_lettered", Counter, "Messages ever dead-lettered", |group, _| group.totals.dead_letters as f64),
     ("group_failed_attempts", Counter, "Attempts that failed", |group, _| group.totals.failed_attempts as f64),

@@ -249,6 +249,15 @@ impl Turn<'_> {
             }
             Some((lane, ..)) if !self.is_read(lane) => "the group's messageModel has changed since",
             Some((lane, ..)) if !self.state.filter_of(lane).wants(copy.tag()) => EXCLUDED,
+            // A parked key has its memory already, and a redrive is the way to free that.
+            Some((lane, offset, key))
+                if self.keys_that_fit(lane.group) == 0 && !self.state.lane(lane).is_parked_at(key, offset) =>
+            {
+                return Err(Busy.because(
+                    "the group's unfinished keys fill its share of the broker's memory; let its consumers catch up, and \
+                     then redrive the rest",
+                ));
+            }
             Some(_) => return Ok(()),
             None if copy.properties.get(MEMBER).is_some() => "the member that it was for, or its topic, is gone",
             None if group.model == MessageModel::Broadcasting => "each member of the group keeps its own progress",

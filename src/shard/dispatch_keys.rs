@@ -11,7 +11,7 @@ use super::{
     retries::Addressee,
     settle::SUSPECT_AFTER_CRASHES,
 };
-use crate::model::{IndexEntry, KeyId, Offset, Ordering, TagFilter, limits, lone_key};
+use crate::model::{IndexEntry, KeyId, Offset, Ordering, TagFilter, lone_key};
 
 impl Turn<'_> {
     /// Gives a visitor the first message of a queue that keeps its order. Messages that are ordered against no other do not
@@ -31,7 +31,7 @@ impl Turn<'_> {
                 return self.settle_through(id, picked.next);
             };
             let (key, is_lone) = (entry.traits.key, entry.traits.key == lone_key(offset));
-            if lane.is_held_up() && (!is_lone || lane.open.len() >= limits::OPEN_KEYS) {
+            if lane.is_held_up() && (!is_lone || (offset >= lane.cursor && self.room_for_keys(id) == 0)) {
                 break;
             }
             self.open_head(id, offset, key)?;
@@ -164,12 +164,11 @@ impl Turn<'_> {
 
     /// Moves the cursor on, handing out the first message of each key that is not open yet.
     fn open_keys(&mut self, id: LaneId, ordering: Ordering, filter: &TagFilter, round: &mut Round) -> Result<()> {
-        let lane = self.state.lane(id);
-        let from = lane.cursor;
+        let from = self.state.lane(id).cursor;
         if from >= self.state.queue(id.queue).end {
             return Ok(());
         }
-        let room = limits::OPEN_KEYS.saturating_sub(lane.open.len());
+        let (room, lane) = (self.room_for_keys(id), self.state.lane(id));
         let mut allowance = Allowance { messages: round.keys.min(round.reply.messages).min(room), ..round.reply };
         let (mut firsts, mut passed) = (Vec::new(), FxHashMap::<KeyId, u64>::default());
         let next = self.scan(id.queue, from..Offset::MAX, allowance.messages, |offset, entry| {

@@ -1,6 +1,6 @@
 //! What becomes of a message that will not be tried again. Every kind of consumer, and a skip, goes by this.
 
-use crate::model::{KeyId, Offset, OnExhausted, Ordering, limits, lone_key};
+use crate::model::{KeyId, Offset, OnExhausted, Ordering, lone_key};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Disposition {
@@ -14,9 +14,9 @@ pub(super) enum Disposition {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Cause {
-    /// It is out of attempts, in a queue that has this many keys parked.
+    /// It is out of attempts.
     Exhausted {
-        parked: usize,
+        can_park: bool,
     },
     Skipped,
 }
@@ -32,7 +32,7 @@ pub(super) fn disposition(
         (OnExhausted::Block, Cause::Exhausted { .. }) => Disposition::Block,
         (OnExhausted::Block | OnExhausted::DeadLetter, _) => Disposition::Pass,
         (OnExhausted::ParkKey, _) if !has_followers => Disposition::Pass,
-        (OnExhausted::ParkKey, Cause::Exhausted { parked }) if parked >= limits::PARKED_KEYS => Disposition::Block,
+        (OnExhausted::ParkKey, Cause::Exhausted { can_park: false }) => Disposition::Block,
         // A skip is there to get a queue moving, and parking would hold up all its messages without a key.
         (OnExhausted::ParkKey, Cause::Skipped) if key == 0 => Disposition::Pass,
         // The cap on parked keys does not apply to a skip, which would otherwise let the key's later messages pass.

@@ -50,6 +50,8 @@ pub(super) struct Group {
     pub stock_ids: FxHashMap<SocketAddr, MemberId>,
     /// How many keys are out with each member.
     pub keys_out: FxHashMap<MemberId, u32>,
+    /// The memory that its lanes' open keys take.
+    pub key_bytes: u64,
     pub live: LiveGroup,
 }
 
@@ -60,6 +62,8 @@ pub(super) struct LiveGroup {
     pub broadcasting_since: Option<Millis>,
     /// Until when a declared group that has gone over to broadcasting starts new members at its shared progress.
     pub shared_until: Millis,
+    /// A key could not begin for lack of memory.
+    pub awaits_memory: bool,
     /// The hosts from which a client that is no member has asked for a member's queue, and until when that counts.
     pub strangers: FxHashMap<IpAddr, Millis>,
 }
@@ -173,6 +177,7 @@ impl Group {
             member_ids: BTreeMap::new(),
             stock_ids: FxHashMap::default(),
             keys_out: FxHashMap::default(),
+            key_bytes: 0,
             live: LiveGroup::default(),
         }
     }
@@ -183,10 +188,11 @@ impl Group {
             self.members.insert(id, member);
         }
         self.lanes.values_mut().for_each(Lane::restore);
-        self.count_keys_out();
+        self.count_keys();
     }
 
-    fn count_keys_out(&mut self) {
+    fn count_keys(&mut self) {
+        self.key_bytes = self.lanes.values().map(Lane::key_bytes).sum();
         self.keys_out.clear();
         for (_, out) in self.lanes.values().flat_map(Lane::keys_out) {
             *self.keys_out.entry(out.member).or_default() += 1;
@@ -279,11 +285,20 @@ impl Group {
         }
     }
 
+    /// For every change that can add to a lane's open keys or take from them.
+    pub fn edit_keys<T>(&mut self, queue: QueueId, edit: impl FnOnce(&mut Lane) -> T) -> T {
+        let lane = self.lanes.entry(queue).or_default();
+        self.key_bytes -= lane.key_bytes();
+        let edited = edit(lane);
+        self.key_bytes += lane.key_bytes();
+        edited
+    }
+
     pub fn put_key(&mut self, queue: QueueId, key: KeyId, open: Option<OpenKey>) {
         if let Some(out) = open.as_ref().and_then(OpenKey::out) {
             *self.keys_out.entry(out.member).or_default() += 1;
         }
-        let old = self.lanes.entry(queue).or_default().put_key(key, open);
+        let old = self.edit_keys(queue, |lane| lane.put_key(key, open));
         if let Some(count) = old.as_ref().and_then(OpenKey::out).and_then(|out| self.keys_out.get_mut(&out.member)) {
             *count -= 1;
         }
@@ -293,6 +308,6 @@ impl Group {
         self.lost_a_topic |= self.lanes.keys().any(|queue| queue.topic == topic);
         self.lanes.retain(|queue, _| queue.topic != topic);
         self.assignees.retain(|queue, _| queue.topic != topic);
-        self.count_keys_out();
+        self.count_keys();
     }
 }

@@ -22,11 +22,13 @@ mod history;
 mod lane;
 mod level;
 mod members;
+mod memory;
 mod mode;
 mod progress;
 mod records;
 mod refusals;
 mod report;
+mod report_steps;
 mod resend;
 mod reset;
 mod retention;
@@ -52,6 +54,7 @@ pub use dead_letters::{LetterPage, pending_origin};
 pub use delay::DEFAULT_DELAY_LEVELS;
 pub use dispatch::{Handed, Handout, Pool};
 pub use group::GroupId;
+pub use memory::key_memory;
 pub use resend::{RESEND_WINDOW, Resends};
 pub use room::Room;
 use rustc_hash::FxHashMap;
@@ -86,13 +89,19 @@ pub trait Log {
 pub struct Settings {
     /// What RocketMQ's delay levels stand for, from level 1. Rising, and at least one.
     pub delay_levels: Vec<Millis>,
+    /// The bytes that open keys may take. [`key_memory`] works them out.
+    pub key_memory: u64,
     pub sabotage: Option<Sabotage>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         let millis = |level| humantime::parse_duration(level).expect("the default levels parse").as_millis() as Millis;
-        Self { delay_levels: DEFAULT_DELAY_LEVELS.split(',').map(millis).collect(), sabotage: None }
+        Self {
+            delay_levels: DEFAULT_DELAY_LEVELS.split(',').map(millis).collect(),
+            key_memory: u64::MAX,
+            sabotage: None,
+        }
     }
 }
 
@@ -137,6 +146,8 @@ struct Live {
     clock: clock::Clock,
     retention: retention::Sweep,
     delay_steps: usize,
+    /// What all open keys took at the last tick.
+    key_bytes: u64,
     /// Sessions are made from this count. It begins with the term, so that none outlives its leader.
     last_session: u64,
     version: Version,
@@ -175,7 +186,7 @@ impl Leader {
         }
         // So tokens go on rising where the log does not vouch for it, as after a restore from a backup.
         state.last_token = state.last_token.max(now.time * 1000);
-        let inherited_token = state.last_token;
+        let (inherited_token, key_bytes) = (state.last_token, state.key_bytes());
         let first = term << 40 | now.steady << 12 & ((1 << 40) - 1);
         let version = Version { shape: first, flow: first };
         let routes_seen = traffic::KeyRoutes::default();
@@ -187,6 +198,7 @@ impl Leader {
                 clock,
                 retention: retention::Sweep::default(),
                 delay_steps: 0,
+                key_bytes,
                 last_session: first,
                 version,
                 room: Room::ENDLESS,
@@ -246,9 +258,11 @@ impl Turn<'_> {
     pub fn tick(&mut self) {
         let (before, now) = (std::mem::replace(&mut self.live.ticked_at, self.now.steady), self.now.steady);
         let every = |period: Millis| before / period != now / period;
+        self.live.key_bytes = self.state.key_bytes();
         let busy = |(id, group): (&GroupId, &group::Group)| group.needs_ticks().then_some(*id);
         for group in self.state.groups.iter().filter_map(busy).collect::<Vec<_>>() {
             report_failure(self.expire(group));
+            self.wake_if_memory_is_free(group);
             self.switch_mode(group);
             if every(1_000) {
                 self.follow_broadcasters(group);

@@ -8,22 +8,21 @@ use super::{
     lane::{Failure, Hold, LaneId, Phase},
     members::owner_of,
     progress::Allowance,
+    report_steps::Budget,
 };
 use crate::{
     model::{GroupConfig, IndexEntry, Millis, Offset, Ordering, QueueId, TagFilter, TopicId, WhenFull, limits, names},
     wire::{
-        admin::Describe,
         native::Subscription,
         report::{
-            GroupReport, MemberKind, MemberReport, ProgressReport, QueueReport, Report, Stuck, StuckBecause,
-            TopicReport,
+            GroupCursor, GroupReport, MemberKind, MemberReport, ProgressReport, QueueReport, Report, Stuck,
+            StuckBecause, TopicReport, keep_longest_stuck,
         },
     },
 };
 
 const STALLED_AFTER: Millis = 20_000;
 const IDLE_AFTER: Millis = 10_000;
-const STUCK_LISTED: usize = 64;
 
 pub(super) struct StuckAt {
     pub why: StuckBecause,
@@ -35,19 +34,9 @@ pub(super) struct StuckAt {
 }
 
 impl Turn<'_> {
-    /// The part of a report that the rules know. What cannot be read is left out, so that a report is always there.
-    pub fn describe(&self, request: &Describe) -> Report {
+    /// A report without its topics and groups.
+    pub(super) fn shard_report(&self) -> Report {
         let state = &*self.state;
-        let topics: Vec<_> = match &request.topics {
-            Some(names) => names.iter().filter_map(|name| state.topic_id(name).ok()).collect(),
-            None => {
-                state.topic_ids.iter().filter(|(name, _)| !names::is_system_topic(name)).map(|(_, id)| *id).collect()
-            }
-        };
-        let groups: Vec<_> = match &request.groups {
-            Some(names) => names.iter().filter_map(|name| state.group_id(name).ok()).collect(),
-            None => state.group_ids.values().copied().filter(|id| state.groups[id].parent.is_none()).collect(),
-        };
         Report {
             shard: state.shard,
             version: self.live.version,
@@ -56,13 +45,11 @@ impl Turn<'_> {
             wanted_replicas: state.replicas,
             feature_level: state.level(),
             shards: state.shards.clone(),
-            topics: topics.into_iter().map(|id| self.topic_report(id)).collect(),
-            groups: groups.into_iter().map(|id| self.group_report(id)).collect(),
             ..Report::default()
         }
     }
 
-    fn topic_report(&self, id: TopicId) -> TopicReport {
+    pub(super) fn topic_report(&self, id: TopicId, budget: &mut Budget) -> TopicReport {
         let topic = &self.state.topics[&id];
         let expired = self.now.time.saturating_sub(topic.config.retention);
         let may_be_old = |queue: &QueueId| self.state.queue(*queue).oldest.is_some_and(|oldest| oldest < expired);
@@ -74,15 +61,12 @@ impl Turn<'_> {
                     && self.progress_report(lane).oldest.is_some_and(|oldest| oldest < self.now.skew.to_wall(expired))
             })
         };
-        let mut retained_by: Vec<_> = self
-            .state
-            .keepers(id)
-            .iter()
-            .flatten()
-            .filter(holds_old)
-            .map(|id| self.state.groups[id].config.name.clone())
-            .collect();
+        let keepers = self.state.keepers(id).unwrap_or_default();
+        budget.spend(4 + topic.queues.len() * (4 + keepers.len()) / 8);
+        let mut retained_by: Vec<_> =
+            keepers.iter().filter(holds_old).map(|id| self.state.groups[id].config.name.clone()).collect();
         retained_by.sort_unstable();
+        budget.spend_on(&retained_by);
         let queue = |(local, id): (usize, QueueId)| {
             let (queue, recent) = (self.state.queue(id), topic.live.recent(local));
             QueueReport { queue: id.number, start: queue.start, end: queue.end, recent }
@@ -102,8 +86,22 @@ impl Turn<'_> {
         }
     }
 
-    fn group_report(&self, head: GroupId) -> GroupReport {
-        let (group, family) = (&self.state.groups[&head], self.state.family(head));
+    /// Describes the group's members and then its queues, as far as the budget goes. Also returns where to go on.
+    pub(super) fn group_report(
+        &self,
+        head: GroupId,
+        from: GroupCursor,
+        budget: &mut Budget,
+    ) -> (GroupReport, Option<GroupCursor>) {
+        let group = &self.state.groups[&head];
+        let (members, mut next, first_lane) = match from {
+            GroupCursor::Member(group, member) => {
+                let (members, next) = self.member_reports(head, (GroupId(group), MemberId(member)), budget);
+                (members, next, 0)
+            }
+            GroupCursor::Queue(lane) => (Vec::new(), None, lane),
+        };
+        let (mut queues, mut stuck) = (Vec::new(), Vec::new());
         let mut lanes = self.named_lanes(&group.config.name, None, None).unwrap_or_default();
         // Members that are away would only add lag that nobody can act on.
         lanes.retain(|lane| lane.group == head || !self.state.groups[&lane.group].members.is_empty());
@@ -112,66 +110,89 @@ impl Turn<'_> {
             .queues_of(&names::retry_topic(&group.config.name))
             .filter(|queue| self.state.queue(*queue).end > 0);
         lanes.extend(retries.map(|queue| LaneId { group: head, queue }));
-        let mut stuck: Vec<_> = lanes
-            .iter()
-            .filter(|lane| self.is_begun(**lane))
-            .flat_map(|lane| self.stuck_in(*lane).unwrap_or_default())
-            .collect();
-        stuck.sort_unstable_by_key(|stuck| (stuck.since, stuck.lane.queue, stuck.offset));
-        // Old parked keys, each of which holds up only itself, must not hide what may hold up a whole queue.
-        if let Some(at @ STUCK_LISTED..) = stuck.iter().position(|stuck| stuck.why != StuckBecause::Parked) {
-            stuck.swap(STUCK_LISTED - 1, at);
+        for (at, &lane) in lanes.iter().enumerate().skip(first_lane) {
+            if budget.is_spent() {
+                next = next.or(Some(GroupCursor::Queue(at)));
+                break;
+            }
+            let progress = self.progress_report(lane);
+            budget.spend_on(progress.assignee.iter().chain(&progress.holder).chain([&progress.topic]));
+            queues.push(progress);
+            if self.is_begun(lane) {
+                budget.spend(self.state.lane(lane).open.len() / 8);
+                stuck.extend(self.stuck_in(lane).unwrap_or_default());
+            }
         }
+        stuck.sort_unstable_by_key(|stuck| (stuck.since, stuck.lane.queue, stuck.offset));
+        keep_longest_stuck(&mut stuck, |stuck| (stuck.since, stuck.why));
+        budget.spend(4 + lanes.len() / 256 + stuck.len() * 16);
+        budget.spend_on(&group.config.topics);
         let is_concurrent = |member: &Member| member.stock().is_some_and(|stock| stock.present && !stock.orderly);
         let keeps_none = !group.config.declared && !group.keeps_order() && group.members.values().any(is_concurrent);
-        GroupReport {
+        let report = GroupReport {
             config: GroupConfig {
                 ordering: if keeps_none { Ordering::None } else { group.config.ordering },
                 ..group.config.clone()
             },
             created_at: group.created_at,
             waiting: self.switch_obstacle(head).filter(|_| group.is_switching()).map(|obstacle| obstacle.text().into()),
-            members: family.iter().flat_map(|id| self.member_reports(*id)).collect(),
-            queues: lanes.into_iter().map(|lane| self.progress_report(lane)).collect(),
+            members,
+            queues,
             dead_letters: group.letters.pending,
-            stuck: stuck.into_iter().take(STUCK_LISTED).map(|stuck| self.describe_stuck(stuck)).collect(),
+            stuck: stuck.into_iter().map(|stuck| self.describe_stuck(stuck)).collect(),
             totals: group.totals,
+            memory_full: self.keys_that_fit(head) == 0,
             refused: self.live.refusals.latest(&group.config.name).map(Into::into),
-        }
+        };
+        (report, next)
     }
 
-    fn member_reports(&self, group_id: GroupId) -> Vec<MemberReport> {
-        let group = &self.state.groups[&group_id];
-        let holders: FxHashSet<_> = group
-            .lanes
-            .iter()
-            .filter(|(queue, _)| !self.is_retry_queue(**queue))
-            .filter_map(|(_, lane)| Some(lane.lease?.member))
-            .collect();
-        let report = |(id, member): (&MemberId, &Member)| {
-            let subscription = |(topic, filter): (&String, &TagFilter)| Subscription {
-                topic: topic.clone(),
-                filter: filter.to_string(),
-            };
-            let served = group.live.members.get(id).is_some_and(|live| live.served_at + IDLE_AFTER > self.now.steady);
-            let unfenced = member.stock().is_some_and(|stock| !stock.orderly || stock.broadcasting);
-            MemberReport {
-                name: member.name.clone(),
-                kind: match member.role {
-                    Role::Resident { .. } => MemberKind::Resident,
-                    Role::Visitor { .. } => MemberKind::Visitor,
-                    Role::Stock(_) => MemberKind::Stock,
-                },
-                address: member.address.to_string(),
-                subscriptions: member.subscriptions.iter().map(subscription).collect(),
-                idle: !(holders.contains(id)
-                    || served
-                    || unfenced
-                    || group.keys_out.get(id).is_some_and(|out| *out > 0)),
+    fn member_reports(
+        &self,
+        head: GroupId,
+        from: (GroupId, MemberId),
+        budget: &mut Budget,
+    ) -> (Vec<MemberReport>, Option<GroupCursor>) {
+        let mut reports = Vec::new();
+        for id in self.state.family(head).into_iter().filter(|id| *id >= from.0) {
+            let group = &self.state.groups[&id];
+            let leased = group.lanes.iter().filter_map(|(queue, lane)| Some((*queue, lane.holder()?)));
+            let holders = leased.filter(|(queue, _)| !self.is_retry_queue(*queue)).map(|(_, holder)| holder).collect();
+            for &member in group.members.range(if id == from.0 { from.1 } else { MemberId(0) }..).map(|(id, _)| id) {
+                if budget.is_spent() {
+                    return (reports, Some(GroupCursor::Member(id.0, member.0)));
+                }
+                let Some(report) = self.member_report(id, member, &holders) else { continue };
+                let subscriptions = report.subscriptions.iter().flat_map(|each| [&each.topic, &each.filter]);
+                budget.spend_on(subscriptions.chain([&report.name]));
+                reports.push(report);
             }
-        };
-        let is_refused = |id| self.stock_obstacle(group_id, id).is_some() || self.is_shut_out(group_id, id);
-        group.members.iter().filter(|(id, member)| member.is_present() && !is_refused(**id)).map(report).collect()
+        }
+        (reports, None)
+    }
+
+    /// `None` for a member that is absent or refused. `holders` are those that lease one of the group's queues.
+    fn member_report(&self, group_id: GroupId, id: MemberId, holders: &FxHashSet<MemberId>) -> Option<MemberReport> {
+        let group = &self.state.groups[&group_id];
+        let member = &group.members[&id];
+        if !member.is_present() || self.stock_obstacle(group_id, id).is_some() || self.is_shut_out(group_id, id) {
+            return None;
+        }
+        let subscription =
+            |(topic, filter): (&String, &TagFilter)| Subscription { topic: topic.clone(), filter: filter.to_string() };
+        let served = group.live.members.get(&id).is_some_and(|live| live.served_at + IDLE_AFTER > self.now.steady);
+        let unfenced = member.stock().is_some_and(|stock| !stock.orderly || stock.broadcasting);
+        Some(MemberReport {
+            name: member.name.clone(),
+            kind: match member.role {
+                Role::Resident { .. } => MemberKind::Resident,
+                Role::Visitor { .. } => MemberKind::Visitor,
+                Role::Stock(_) => MemberKind::Stock,
+            },
+            address: member.address.to_string(),
+            subscriptions: member.subscriptions.iter().map(subscription).collect(),
+            idle: !(holders.contains(&id) || served || unfenced || group.keys_out.get(&id).is_some_and(|out| *out > 0)),
+        })
     }
 
     fn progress_report(&self, id: LaneId) -> ProgressReport {

@@ -7,7 +7,7 @@ use super::{
     lane::{Failure, Hold, LaneId, OpenKey},
     progress::Allowance,
 };
-use crate::model::{Millis, Offset, QueueId, TagFilter, limits, names, properties};
+use crate::model::{Millis, Offset, QueueId, TagFilter, names, properties};
 
 /// Whom a copy is for, as one consumer sees it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -115,7 +115,7 @@ impl Turn<'_> {
                     continue;
                 }
                 if !is_open {
-                    if self.state.lane(id).open.len() >= limits::OPEN_KEYS {
+                    if self.room_for_keys(id) == 0 {
                         self.move_cursor(id, offset);
                         return Ok(());
                     }

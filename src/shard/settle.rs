@@ -190,7 +190,7 @@ impl Turn<'_> {
             Failure { offset, attempts, crashes, error, since: before.map_or(self.now.time, |before| before.since) };
         let unordered = [self.ordering_of(id), self.state.groups[&id.group].config.ordering] == [Ordering::None; 2];
         let can_copy = self.check_room_for_copies().is_ok();
-        let (cause, max_backoff) = (Cause::Exhausted { parked: lane.by_hold.parked }, retry.max_backoff);
+        let (cause, max_backoff) = (self.exhaustion(id), retry.max_backoff);
         let hold = match (
             wait.map(|wait| self.now.time + wait.min(limits::HOLD_MAX)),
             self.disposition(id, (key, offset), cause),
@@ -212,6 +212,14 @@ impl Turn<'_> {
             self.emit(Change::Key(id, key, Some(OpenKey { hold, failure: Some(failure.into()), ..open })));
         }
         Ok(())
+    }
+
+    /// A queue that goes in order opens further keys only by parking them, so that is where its memory is checked.
+    pub(super) fn exhaustion(&self, id: LaneId) -> Cause {
+        let lane = self.state.lane(id);
+        let is_in_order = lane.lease.is_some() || self.ordering_of(id) == Ordering::Queue;
+        let fits = !is_in_order || self.keys_that_fit(id.group) > 0;
+        Cause::Exhausted { can_park: fits && lane.by_hold.parked < limits::PARKED_KEYS }
     }
 
     pub(super) fn disposition(&self, id: LaneId, message: (KeyId, Offset), cause: Cause) -> Disposition {

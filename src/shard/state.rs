@@ -245,7 +245,7 @@ impl State {
                 self.last_token = self.last_token.max(lease.token);
                 self.lane_mut(lane).grant(lease);
             }
-            Change::Released(lane, freely) => self.lane_mut(lane).release(freely),
+            Change::Released(id, freely) => self.group_mut(id.group).edit_keys(id.queue, |lane| lane.release(freely)),
             Change::Cursor(lane, cursor) => self.lane_mut(lane).cursor = cursor,
             Change::Key(lane, key, open) => {
                 if let Some(Hold::Out(out)) = open.as_ref().map(|open| &open.hold) {
@@ -253,8 +253,10 @@ impl State {
                 }
                 self.group_mut(lane.group).put_key(lane.queue, key, open);
             }
-            Change::Again(lane, key, offset, wanted) => self.lane_mut(lane).put_again(key, offset, wanted),
-            Change::Reset(lane, cursor) => self.lane_mut(lane).reset(cursor),
+            Change::Again(id, key, offset, wanted) => {
+                self.group_mut(id.group).edit_keys(id.queue, |lane| lane.put_again(key, offset, wanted))
+            }
+            Change::Reset(id, cursor) => self.group_mut(id.group).edit_keys(id.queue, |lane| lane.reset(cursor)),
             Change::Rewound(lane, true) => self.lane_mut(lane).rewind(),
             Change::Provisional(lane, true) => self.lane_mut(lane).phase = Phase::Provisional,
             Change::Rewound(lane, false) => self.lane_mut(lane).phase = Phase::Open,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    report::{Report, Version},
+    report::{Report, ReportCursor, Version},
     request::requests,
 };
 use crate::model::{GroupConfig, Millis, Offset, QueueNumber, ShardAddress, Start, Stored, TopicConfig};
@@ -18,6 +18,7 @@ requests! {
     20_105 Assign => (),
     20_106 Watch => Version,
     20_107 Describe => Report,
+    20_107 DescribePage => Report,
     20_108 Reset => Vec<Moved>,
     20_109 Skip => DeadLetter,
     20_110 ListDeadLetters => Page<DeadLetter>,
@@ -94,6 +95,16 @@ pub struct Watch {
 pub struct Describe {
     pub topics: Option<Vec<String>>,
     pub groups: Option<Vec<String>>,
+}
+
+/// A [`Describe`] whose answer fits in one frame however large the report is. [`super::Link::describe`] fetches all pages.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct DescribePage {
+    #[serde(flatten)]
+    pub request: Describe,
+    /// `None` asks for the whole report. A leader of feature level 1 always gives that.
+    #[serde(default)]
+    pub from: Option<ReportCursor>,
 }
 
 /// Moves a group's progress. Running handlers end first; their outcomes no longer count.

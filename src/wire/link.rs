@@ -9,7 +9,9 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{
     CallError, Connection, Credentials, Dialer, Request,
+    admin::{Describe, DescribePage},
     native::{Greeting, Hello},
+    report::{Report, ReportCursor},
 };
 use crate::model::{RefusalKind, limits::MIB};
 
@@ -69,6 +71,17 @@ impl Link {
             };
             timeout_at(deadline, sleep(RETRY_PAUSE)).await.map_err(|_| error)?;
         }
+    }
+
+    /// Fetches a report page by page, with `patience` for each.
+    pub async fn describe(&self, request: &Describe, patience: Duration) -> Result<Report, CallError> {
+        let page =
+            async |from| self.request(&DescribePage { request: request.clone(), from: Some(from) }, patience).await;
+        let mut report = page(ReportCursor::default()).await?;
+        while let Some(next) = report.next.take() {
+            report.append(page(next).await?);
+        }
+        Ok(report)
     }
 
     fn unreachable(&self, why: &str) -> CallError {

@@ -35,9 +35,66 @@ pub struct Report {
     /// Declared topics, also those with no queue on this shard.
     pub topics: Vec<TopicReport>,
     pub groups: Vec<GroupReport>,
+    /// Where the next page begins, unless this is the last.
+    #[serde(default)]
+    pub next: Option<ReportCursor>,
+}
+
+/// A place in a report. Names are in order, and one that has gone since stands for the next.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReportCursor {
+    Topic { name: String },
+    Group { name: String, part: GroupCursor },
+}
+
+/// A place in a group's report, in the leader's own numbers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GroupCursor {
+    Member(u32, u64),
+    Queue(usize),
+}
+
+impl Default for GroupCursor {
+    fn default() -> Self {
+        Self::Member(0, 0)
+    }
+}
+
+impl Default for ReportCursor {
+    fn default() -> Self {
+        Self::Topic { name: String::new() }
+    }
+}
+
+/// Keeps the messages that a group's report lists, oldest first. `facts` says since when each is stuck, and why.
+pub fn keep_longest_stuck<T>(stuck: &mut Vec<T>, facts: impl Fn(&T) -> (Millis, StuckBecause)) {
+    const LISTED: usize = 64;
+    stuck.sort_by_key(|stuck| facts(stuck).0);
+    // Old parked keys, each of which holds up only itself, must not hide what may hold up a whole queue.
+    if let Some(at @ LISTED..) = stuck.iter().position(|stuck| facts(stuck).1 != StuckBecause::Parked) {
+        stuck.swap(LISTED - 1, at);
+    }
+    stuck.truncate(LISTED);
 }
 
 impl Report {
+    /// Adds the next page. The version stays the first page's, so a change between pages shows as a change since.
+    pub fn append(&mut self, page: Self) {
+        self.topics.extend(page.topics);
+        for group in page.groups {
+            match self.groups.last_mut().filter(|last| last.config.name == group.config.name) {
+                Some(last) => {
+                    last.members.extend(group.members);
+                    last.queues.extend(group.queues);
+                    last.stuck.extend(group.stuck);
+                    keep_longest_stuck(&mut last.stuck, |stuck| (stuck.since, stuck.why));
+                }
+                None => self.groups.push(group),
+            }
+        }
+        self.next = page.next;
+    }
+
     pub fn leader(&self) -> Option<&ReplicaReport> {
         self.replicas.iter().find(|replica| replica.leader)
     }
@@ -134,6 +191,9 @@ pub struct GroupReport {
     pub totals: Totals,
     /// The last consumer that was turned away in the past minute, and why.
     pub refused: Option<String>,
+    /// Whether its unfinished keys fill its share of the leader's memory, so that no further key begins.
+    #[serde(default)]
+    pub memory_full: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use orderlymq::{
     client::{CallError, Client, Message, SendError},
     model::{GroupConfig, MessageModel, RefusalKind, TopicConfig, limits},
-    wire::{Cluster, Dialer, Stream},
+    wire::{Cluster, Dialer, Stream, admin::Describe},
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -59,6 +59,19 @@ async fn an_undeclared_topic_is_refused_with_its_manifest() {
         panic!("started")
     };
     assert!(refusal.kind == RefusalKind::NoTopic && refusal.text.contains("kind: Topic"), "{refusal:?}");
+}
+
+#[tokio::test]
+async fn a_report_that_is_larger_than_a_frame_arrives_whole() {
+    let (shard, name) = (Shard::lone(1, group()).await, "t".repeat(limits::TOPIC_NAME_BYTES));
+    let admin = shard.admin();
+    admin.declare_topic(TopicConfig::new(&name, 1024)).await.unwrap();
+    for number in 0..80 {
+        admin.declare_group(GroupConfig::new(number.to_string(), [&name])).await.unwrap();
+    }
+    let report = admin.describe(&Describe::default()).await.unwrap().remove(0);
+    assert_eq!(report.groups.iter().map(|group| group.queues.len()).sum::<usize>(), 80 * 1024 + 1);
+    assert!(rmp_serde::to_vec_named(&report).unwrap().len() > limits::FRAME_BYTES);
 }
 
 #[tokio::test]

@@ -187,6 +187,12 @@ fn warn(conditions: &mut Conditions, status: &GroupStatus, parts: &[&GroupReport
     if let Some(why) = parts.iter().find_map(|group| group.refused.as_deref()) {
         conditions.raise("ConsumerRefused", "Refused", Problem::consumer_refused(why).message);
     }
+    if parts.iter().any(|group| group.memory_full) {
+        let message = "Keys that are failing, parked or redriven fill this group's share of a broker's memory, so no further \
+                       key begins. Nothing is lost. Fix the handler and redrive or discard the dead letters, or raise \
+                       broker.resources.limits.memory.";
+        conditions.raise("MemoryFull", "TooManyUnfinishedKeys", message.into());
+    }
     let ignored = ignored_by_stock_members(config);
     if !ignored.is_empty()
         && parts.iter().flat_map(|group| &group.members).any(|member| member.kind == MemberKind::Stock)

@@ -190,7 +190,7 @@ fn administer(call: Call<'_>) {
         Watch::CODE => call.task(any::<Watch>, |reign, request| async move {
             Ok(reign.watch(request.seen, Duration::from_millis(request.wait)).await)
         }),
-        Describe::CODE => call.task(any::<Describe>, |reign, request| {
+        DescribePage::CODE => call.task(any::<DescribePage>, |reign, request| {
             let sender = Sender::of(frame);
             async move { Ok(reign.describe_for(sender, &request).await) }
         }),

@@ -4,7 +4,6 @@
 //! goes on with a batch after it has failed to give one of them up. So they must be committed first. A client commits every
 //! 5 s and with each pull, so the broker answers its waiting pull, and keeps it from filling its cache and ceasing to pull.
 
-use super::reader::Window;
 use crate::{
     model::{Offset, RefusalKind::Busy},
     shard::{Result, Turn, group::MemberId, lane::LaneId, progress::Allowance},
@@ -37,14 +36,15 @@ impl Turn<'_> {
         Err(Busy.because("this consumer must first commit the messages before the one that it gives up"))
     }
 
-    /// Whether a holder that is known to give messages up must commit before it gets more.
-    pub(super) fn is_paced(&mut self, id: LaneId, holder: MemberId, window: Window) -> Result<bool> {
+    /// Whether a holder that is known to give messages up must commit before it gets more. Its own offset shows what it
+    /// has fetched, since it may not have received all that it was given.
+    pub(super) fn is_paced(&mut self, id: LaneId, holder: MemberId, fetched_to: Offset) -> Result<bool> {
         let progress = self.resume_at(id);
-        if window.next < progress + UNCOMMITTED.messages as Offset || !self.live_stock(id.group, holder).gives_up {
+        if fetched_to < progress + UNCOMMITTED.messages as Offset || !self.live_stock(id.group, holder).gives_up {
             return Ok(false);
         }
         let picked = self.pick_deliverable(id, progress, self.state.filter_of(id), UNCOMMITTED)?;
-        let is_paced = picked.messages.len() == UNCOMMITTED.messages && picked.next <= window.next;
+        let is_paced = picked.messages.len() == UNCOMMITTED.messages && picked.next <= fetched_to;
         if is_paced {
             self.tenure(id, holder).commit_wanted = CommitWanted::Soon;
         }

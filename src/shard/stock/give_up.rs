@@ -13,7 +13,7 @@ use crate::{
     },
     shard::{
         Change, Result, Turn,
-        disposition::{Cause, Disposition},
+        disposition::Disposition,
         group::GroupId,
         lane::{Failure, LaneId},
         progress::{Allowance, unit_of},
@@ -65,7 +65,7 @@ impl Turn<'_> {
                 Conflict.because("an earlier message of this key comes first; this consumer must drop the queue")
             );
         }
-        let disposition = self.disposition(id, (key, offset), Cause::Exhausted { parked: lane.by_hold.parked });
+        let disposition = self.disposition(id, (key, offset), self.exhaustion(id));
         if ordering == Ordering::None
             && self.state.groups[&id.group].config.ordering != Ordering::None
             && !self.is_retry_queue(id.queue)

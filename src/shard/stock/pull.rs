@@ -272,7 +272,7 @@ impl Turn<'_> {
             // A listener from before the client started over may still be running, and must not give anything up.
             pulled.token = Some(self.grant(id, member));
         }
-        let waits = waits || (pulled.token.is_some() && self.is_paced(id, member, window)?);
+        let waits = waits || (pulled.token.is_some() && self.is_paced(id, member, pull.offset)?);
         let mut pulled = if waits { pulled } else { self.give(id, member, window, pull, pulled)? };
         let may_be_stray = arrival.may_be_stray && !(is_urgent && self.is_first_tenure(id, member));
         if may_be_stray && pulled.messages.is_empty() && pulled.next > progress {

@@ -5,7 +5,7 @@
 
 use std::net::SocketAddr;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::{
     Library, Pull, Pulled, StockCaller, StockConsumer, StockQueue, admission::TOOLS_GROUP, members::Link,
@@ -26,8 +26,8 @@ const FETCHES_KEPT: usize = 4_096;
 /// What the pull consumers on one connection have done.
 #[derive(Default)]
 pub(super) struct Pulls {
-    /// The groups in which its heartbeats have named one.
-    pub groups: FxHashSet<String>,
+    /// The groups in which its heartbeats have named one, each with the client's id if they have named no topic.
+    pub groups: FxHashMap<String, Option<String>>,
     pub lite: bool,
     /// What it was last told of a queue's progress, if anything, before it was a member.
     pub asked: FxHashMap<QueueId, Option<Offset>>,
@@ -106,7 +106,7 @@ impl Turn<'_> {
         let pulls = self.live.connections.get(&caller.address).map(|found| &found.pulls);
         let is_pull_consumer = match self.stock_member(group, caller.address) {
             Some((group, member)) => self.stock_of(group, member).library.pulls,
-            None => caller.library.pulls || pulls.is_some_and(|pulls| pulls.lite || pulls.groups.contains(group)),
+            None => caller.library.pulls || pulls.is_some_and(|pulls| pulls.lite || pulls.groups.contains_key(group)),
         };
         if !is_pull_consumer {
             let known = self.caller(group, queue, caller.address);
@@ -155,11 +155,18 @@ impl Turn<'_> {
         Ok(self.stock_member(name, caller.address))
     }
 
+    /// The id of a pull consumer that has registered no topic, and so shares nothing out with others. Java's older pull
+    /// consumer asks for the list of members all the same, and commits only in the queues that this gives it.
+    pub(super) fn lone_puller(&self, group: &str, address: SocketAddr) -> Option<String> {
+        self.live.connections.get(&address)?.pulls.groups.get(group)?.clone()
+    }
+
     /// A heartbeat may leave a pull consumer's topics and filters out.
     pub(super) fn complete_from_pulls(&mut self, consumer: &mut StockConsumer) {
         let groups = &mut self.pulls_of(consumer.caller.address).groups;
         if groups.len() < limits::GROUPS {
-            groups.insert(consumer.group.clone());
+            groups
+                .insert(consumer.group.clone(), consumer.subscriptions.is_empty().then(|| consumer.client_id.clone()));
         }
         let before = self.claim_at(&consumer.group, consumer.caller.address);
         for (topic, filter) in consumer.subscriptions.iter_mut().filter(|(_, filter)| filter.is_everything()) {

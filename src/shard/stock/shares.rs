@@ -26,6 +26,9 @@ impl Turn<'_> {
     pub fn stock_peers(&mut self, group: &str, address: SocketAddr) -> Vec<String> {
         // What it says is kept with the applicant.
         let _ = self.stock_reconsider(group, address);
+        if let Some(client_id) = self.lone_puller(group, address) {
+            return vec![client_id];
+        }
         let admitted = self.check_admitted(group, address).and_then(|()| self.state.group_id(group));
         let ids = admitted.map(|id| self.peers(id, address)).unwrap_or_default();
         if ids.is_empty() { vec![NOBODY.into()] } else { ids }

@@ -66,3 +66,36 @@ fn a_redrive_reads_no_message_within_a_turn_and_leaves_out_what_was_resolved_bet
     assert_eq!((shard.log.reads.get(), shard.group().dead_letters), (0, 0));
     assert_eq!(bodies(&shard.take("worker", "*", 1_000, 2)), ["a1", "c1"]);
 }
+
+#[test]
+fn a_report_comes_in_small_steps_that_add_up_to_the_whole() {
+    let mut shard = Shard::new(|topic| *topic = TopicConfig::new(TOPIC, 200));
+    shard.declare(|group| group.ordering = Ordering::Key);
+    for number in 0..30 {
+        let (topic, group) = (format!("topic-{number:02}"), format!("group-{number:02}"));
+        shard.turn().declare_topic(DeclareTopic { config: TopicConfig::new(&topic, 8), replacing: None }).unwrap();
+        shard
+            .turn()
+            .declare_group(DeclareGroup { config: GroupConfig::new(&group, [&topic]), replacing: None })
+            .unwrap();
+    }
+    (0..100).for_each(|queue| drop(shard.turn().send(TOPIC, None, &[(2 * queue, message("a", "x"))]).unwrap()));
+    for got in shard.take("worker", "*", 1_000, 1) {
+        shard.settle("worker", &got, if got.receipt.queue == 198 { retry() } else { give_up() });
+        shard.now = Now { wall: shard.now.wall + 1, steady: shard.now.steady + 1 };
+    }
+    (0..99).for_each(|number| drop(shard.take(&number.to_string(), "*", 1_000, 1)));
+
+    let mut whole = Report { next: Some(Default::default()), ..Report::default() };
+    while let Some(next) = whole.next.take() {
+        let step = shard.turn().describe_step(&Describe::default(), &next);
+        let items = step.groups.iter().map(|group| group.members.len() + group.queues.len()).sum::<usize>();
+        assert!(items + step.topics.len() <= 64);
+        whole.append(step);
+    }
+    let group = &whole.groups[0];
+    assert_eq!((whole.topics.len(), whole.groups.len(), group.members.len()), (31, 31, 100));
+    assert!(group.queues.iter().map(|queue| queue.queue).eq(0..200));
+    assert!(whole.groups[1..].iter().all(|group| group.queues.len() == 8));
+    assert!(group.stuck.iter().map(|stuck| stuck.queue).eq((0..63).map(|n| 2 * n).chain([198])));
+}

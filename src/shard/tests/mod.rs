@@ -4,6 +4,7 @@ mod budgets;
 mod clocks;
 mod groups;
 mod listeners;
+mod memory;
 mod model;
 mod sends;
 mod visitors;
@@ -212,7 +213,7 @@ impl Shard {
         let mut state: State = rmp_serde::from_slice(&rmp_serde::to_vec_named(&self.log.follower).unwrap()).unwrap();
         state.restore();
         self.term += 1;
-        self.leader = Leader::new(state, Settings::default(), self.term, self.now);
+        self.leader = Leader::new(state, self.leader.live.settings.clone(), self.term, self.now);
     }
 
     /// Each message's key is the first letter of its body.

@@ -12,7 +12,7 @@ use crate::{
     shard::{Library, Turn, undeclared},
     wire::{
         Fields,
-        admin::{DeclareTopic, Describe, Query, Reset},
+        admin::{DeclareTopic, Describe, DescribePage, Query, Reset},
         report::{GroupReport, MemberReport, TopicReport},
         stock::{code, encode_record, status},
     },
@@ -225,7 +225,8 @@ fn query(call: &mut Call<'_>) -> Result<()> {
 fn runtime_info(call: &mut Call<'_>) -> Result<()> {
     let reign = call.session.reign.clone();
     call.later(async move {
-        let disk = reign.describe(&Describe { topics: Some(Vec::new()), groups: Some(Vec::new()) }).await.disk;
+        let request = Describe { topics: Some(Vec::new()), groups: Some(Vec::new()) };
+        let disk = reign.describe(&DescribePage { request, from: None }).await.disk;
         let used = disk.total_bytes.saturating_sub(disk.free_bytes) as f64 / disk.total_bytes.max(1) as f64;
         let mut table = json!({
             "brokerVersionDesc": concat!("OrderlyMQ-", env!("CARGO_PKG_VERSION")),

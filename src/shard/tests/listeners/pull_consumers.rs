@@ -136,3 +136,19 @@ fn messages_that_it_had_fetched_ahead_and_then_seeks_past_do_not_count_as_handle
     lite.0.commit(&mut shard, 4);
     assert_eq!(standings(&mut shard), "Done Done Seek Done");
 }
+
+#[test]
+fn one_that_registers_no_topic_finds_itself_in_the_list_before_and_after_its_first_commit() {
+    let (mut shard, puller) = (Shard::new(|_| ()), Lite::new(2, "*"));
+    shard.send("a1 a2");
+    let (group, caller, subscriptions) = (GROUP.into(), puller.0.caller, Default::default());
+    let consumer =
+        StockConsumer { group, client_id: "old".into(), broadcasting: false, start: None, caller, subscriptions };
+    for _ in 0..2 {
+        shard.turn().stock_heartbeat(consumer.clone()).unwrap();
+        assert_eq!(shard.turn().stock_peers(GROUP, caller.address), ["old"]);
+        puller.pull(&mut shard, 0);
+        puller.0.commit(&mut shard, 2);
+    }
+    assert_eq!(lag(&mut shard), 0);
+}

@@ -51,7 +51,7 @@ fn clock(steady: Millis) -> Now {
 }
 
 fn settings() -> Settings {
-    Settings { delay_levels: vec![1_000, 2_000, 3_000, 5_000, 10_000], sabotage: None }
+    Settings { delay_levels: vec![1_000, 2_000, 3_000, 5_000, 10_000], ..Settings::default() }
 }
 
 impl Replicas {
