@@ -27,6 +27,7 @@ pub struct Log {
     segments: Arc<Segments>,
     segment_bytes: u64,
     spare: Spare,
+    /// Raft's task takes this lock, so it is never held during a sync.
     tail: Mutex<Option<Tail>>,
     /// Held during a sync, and while the tail is cut or replaced. Holds the cause once a sync has failed.
     syncing: Mutex<Option<String>>,
@@ -130,16 +131,29 @@ impl Log {
         self.tail().position(0)
     }
 
-    /// Writes `entry` without syncing it. After an error that [`Error::is_disk_full`], it can be tried again.
+    /// Writes `entry` without syncing it, in a new segment if the last is full. After an error that
+    /// [`Error::is_disk_full`], it can be tried again. Appends and cuts must not overlap each other.
     pub fn append(&self, entry: &Entry) -> Result<()> {
+        if self.append_in_place(entry)? {
+            return Ok(());
+        }
+        self.guarding_syncs(|| self.roll())?;
+        Self::write(&mut self.tail(), entry)
+    }
+
+    /// Like [`Self::append`], but never waits for a sync. It returns false if `entry` needs a new segment.
+    pub fn append_in_place(&self, entry: &Entry) -> Result<bool> {
         let mut tail = self.tail();
-        assert_eq!(entry.id.index, tail.next_index(), "entries are appended in order");
         let (written, end) = (tail.end - tail.segment.base, tail.end + entry.size());
         if written > 0 && (written >= self.segment_bytes || (end > tail.prepared && self.spare.is_ready())) {
-            drop(tail);
-            self.exclusive(|tail| self.roll(tail))?;
-            tail = self.tail();
+            return Ok(false);
         }
+        Self::write(&mut tail, entry).map(|()| true)
+    }
+
+    fn write(tail: &mut Tail, entry: &Entry) -> Result<()> {
+        assert_eq!(entry.id.index, tail.next_index(), "entries are appended in order");
+        let end = tail.end + entry.size();
         let header = Header::of(entry, tail.end, tail.synced, tail.chain);
         if let Err(error) = tail.segment.write_header(&header, &entry.payload) {
             tail.prepared = tail.end;
@@ -159,11 +173,7 @@ impl Log {
         }
     }
 
-    /// Runs `change` with no sync under way, and remembers if one of its own fails.
-    fn exclusive(&self, change: impl FnOnce(&mut Tail) -> Result<()>) -> Result<()> {
-        self.guarding_syncs(|| change(&mut self.tail()))
-    }
-
+    /// Runs `work` with no other sync under way, and remembers if one of its own fails.
     fn guarding_syncs(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut failure = self.syncing.lock();
         if let Some(cause) = &*failure {
@@ -176,15 +186,22 @@ impl Log {
         })
     }
 
-    fn roll(&self, tail: &mut Tail) -> Result<()> {
-        tail.segment.cut(tail.end)?;
-        (tail.synced, tail.prepared) = (tail.end, tail.end);
-        let next = Segment::begin(&*self.disk, self.spare.take()?, tail.end)?;
-        tail.prepared = next.limit()?;
+    fn roll(&self) -> Result<()> {
+        let tail = self.tail();
+        let (full, end) = (tail.segment.clone(), tail.end);
+        drop(tail);
+        full.cut(end)?;
+        let mut tail = self.tail();
+        (tail.synced, tail.prepared) = (end, end);
+        drop(tail);
+        let next = Segment::begin(&*self.disk, self.spare.take()?, end)?;
+        let prepared = next.limit()?;
         self.segments.add(Part { base: next.base, packed: false });
-        let full = std::mem::replace(&mut tail.segment, next);
+        let mut tail = self.tail();
+        (tail.segment, tail.prepared) = (next, prepared);
+        drop(tail);
         // Tells recovery that a segment has been lost, should the next one ever be missing.
-        full.write_header(&Header::without_entry(Content::Continued, tail.end, tail.end), &[])
+        full.write_header(&Header::without_entry(Content::Continued, end, end), &[])
     }
 
     /// Makes everything appended so far durable. Appends can go on meanwhile.
@@ -227,6 +244,12 @@ impl Log {
         self.spare.discard()
     }
 
+    /// Whether [`Self::entries`] finds entry `index` and all later ones in memory.
+    pub fn is_recent(&self, index: u64) -> bool {
+        let tail = self.tail();
+        index.saturating_add(tail.recent.len() as u64) >= tail.next_index()
+    }
+
     /// The entries of `indexes` that are above the watermark: at least one, and no more once `bytes` are reached.
     pub fn entries(&self, indexes: Range<u64>, bytes: u64) -> Result<Vec<Entry>> {
         let (mut entries, mut read) = (Vec::new(), 0);
@@ -257,27 +280,30 @@ impl Log {
 
     /// Drops the entries after `last`, for good.
     pub fn cut_after(&self, last: Option<EntryId>) -> Result<()> {
-        self.exclusive(|tail| {
+        self.guarding_syncs(|| {
+            let mut tail = self.tail();
             let next = last.map_or(0, |id| id.index + 1).max(tail.first_index());
             if next >= tail.next_index() {
                 return Ok(());
             }
-            let end = tail.position(next);
+            // Readers lose sight of the entries before their files change.
+            let (end, kept, mut segment) = (tail.position(next), next - tail.first_index(), tail.segment.clone());
+            tail.positions.truncate(kept as usize);
+            (tail.last, tail.recent, tail.recent_bytes) = (last.max(tail.purged), VecDeque::new(), 0);
+            (tail.end, tail.synced, tail.prepared, tail.marked) = (end, tail.synced.min(end), end, 0);
+            drop(tail);
             // Newest first, and each only once nothing points to it, so that a crash leaves a whole log.
-            while tail.segment.base > end {
-                let doomed = tail.segment.base;
-                tail.segment = Segment::open(&*self.disk, self.segments.base_of(doomed - 1))?;
-                tail.segment.cut(doomed)?;
+            while segment.base > end {
+                let doomed = segment.base;
+                segment = Segment::open(&*self.disk, self.segments.base_of(doomed - 1))?;
+                segment.cut(doomed)?;
                 self.segments.remove(Part { base: doomed, packed: false })?;
                 disk::sync_folder(&*self.disk, "log")?;
             }
-            let first_cut = Cursor::new(&tail.segment)?.header(end)?;
-            tail.chain = first_cut.ok_or_else(|| self.segments.damaged(end..end))?.previous;
-            tail.segment.cut(end)?;
-            let kept = (next - tail.first_index()) as usize;
-            tail.positions.truncate(kept);
-            (tail.last, tail.recent, tail.recent_bytes) = (last.max(tail.purged), VecDeque::new(), 0);
-            (tail.end, tail.synced, tail.prepared, tail.marked) = (end, end, end, 0);
+            let first_cut = Cursor::new(&segment)?.header(end)?.ok_or_else(|| self.segments.damaged(end..end))?;
+            segment.cut(end)?;
+            let mut tail = self.tail();
+            (tail.segment, tail.chain, tail.synced) = (segment, first_cut.previous, end);
             Ok(())
         })
     }
@@ -292,5 +318,27 @@ impl Log {
             tail.positions.shrink_to(room);
             tail.purged = Some(id);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::{EntryKind, Store, simulated::SimulatedDisk};
+
+    #[test]
+    fn no_sync_keeps_readers_of_the_log_waiting() {
+        let disk = SimulatedDisk::new(1);
+        let store = Arc::new(Store::open(Arc::new(disk.clone()), 200, &|_| Ok(false)).unwrap().0);
+        let (watched, log) = (Arc::downgrade(&store), &store.log);
+        let check = move || assert!(!watched.upgrade().unwrap().log.tail.is_locked());
+        disk.faults(|faults| faults.before_sync = Some(Arc::new(check)));
+        let id = |index| EntryId { term: 1, index };
+        for index in 0..10 {
+            log.append(&Entry { id: id(index), kind: EntryKind::Records, payload: vec![0; 50].into() }).unwrap();
+        }
+        assert_eq!(store.segments.parts().len(), 5);
+        log.sync().and_then(|()| log.mark()).and_then(|()| log.cut_after(Some(id(2)))).unwrap();
+        assert_eq!((log.bounds().1, store.segments.parts().len()), (Some(id(2)), 2));
     }
 }

@@ -41,6 +41,7 @@ pub use pack::Extent;
 use parking_lot::Mutex;
 pub use reclaim::Liveness;
 pub use recovery::OnDamage;
+pub use segments::OPEN_SEGMENTS;
 use segments::Segments;
 
 use crate::model::{FIRST_FEATURE_LEVEL, FeatureLevel, IndexEntry, Offset, Position, QueueId, Stored};

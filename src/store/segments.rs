@@ -3,10 +3,17 @@
 //! A *segment* (`log/BASE.log`) holds entries as they were appended. A *pack* (`log/BASE.pack`) stands in for a
 //! stretch of the log and holds only its live messages.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     Damage, Disk, Entry, Error, Result,
@@ -17,6 +24,9 @@ use super::{
     segment::Segment,
 };
 use crate::model::Position;
+
+/// At most this many files stay open for reading. The one that was used longest ago is closed first.
+pub const OPEN_SEGMENTS: usize = 128;
 
 /// One file of the log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -76,18 +86,24 @@ impl Opened {
 struct Slot {
     packed: bool,
     opened: Option<Opened>,
-    used: bool,
+    /// Tells the file from an earlier one with the same base.
+    added_at: u64,
+    used_at: u64,
     size: Option<u64>,
 }
 
 pub struct Segments {
     disk: Arc<dyn Disk>,
     slots: Mutex<BTreeMap<Position, Slot>>,
+    /// Counts the uses of all files. It is the clock of `added_at` and `used_at`.
+    uses: AtomicU64,
+    /// What `uses` was at the last [`Self::close_idle`].
+    idle_below: AtomicU64,
 }
 
 impl Segments {
     pub fn new(disk: Arc<dyn Disk>) -> Self {
-        Self { disk, slots: Mutex::default() }
+        Self { disk, slots: Mutex::default(), uses: AtomicU64::new(0), idle_below: AtomicU64::new(0) }
     }
 
     pub fn reload(&self) -> Result<Vec<Part>> {
@@ -106,7 +122,10 @@ impl Segments {
     }
 
     pub fn add(&self, part: Part) {
-        self.slots.lock().insert(part.base, Slot { packed: part.packed, opened: None, used: false, size: None });
+        let added_at = self.uses.fetch_add(1, Relaxed);
+        self.slots
+            .lock()
+            .insert(part.base, Slot { packed: part.packed, opened: None, added_at, used_at: 0, size: None });
     }
 
     pub fn remove(&self, part: Part) -> Result<()> {
@@ -125,11 +144,8 @@ impl Segments {
     }
 
     pub fn close_idle(&self) {
-        for slot in self.slots.lock().values_mut() {
-            if !std::mem::take(&mut slot.used) {
-                slot.opened = None;
-            }
-        }
+        let idle_below = self.idle_below.swap(self.uses.load(Relaxed), Relaxed);
+        self.slots.lock().values_mut().filter(|slot| slot.used_at < idle_below).for_each(|slot| slot.opened = None);
     }
 
     /// Where the file that covers `position` begins: a safe place to scan from.
@@ -140,14 +156,27 @@ impl Segments {
     pub fn open(&self, position: Position) -> Result<Option<Opened>> {
         let mut slots = self.slots.lock();
         let Some((&base, slot)) = slots.range_mut(..=position).next_back() else { return Ok(None) };
-        slot.used = true;
-        if slot.opened.is_none() {
-            slot.opened = Some(match slot.packed {
-                true => Opened::Pack(Arc::new(Pack::open(&*self.disk, &Part { base, packed: true }.name())?)),
-                false => Opened::Segment(Arc::new(Segment::open(&*self.disk, base)?)),
-            });
+        slot.used_at = self.uses.fetch_add(1, Relaxed);
+        if slot.opened.is_some() {
+            return Ok(slot.opened.clone());
         }
-        Ok(slot.opened.clone())
+        // Opening reads the disk, and readers of other files must not wait for that.
+        let (part, added_at) = (Part { base, packed: slot.packed }, slot.added_at);
+        let opened = MutexGuard::unlocked(&mut slots, || match part.packed {
+            true => Pack::open(&*self.disk, &part.name()).map(|pack| Opened::Pack(pack.into())),
+            false => Segment::open(&*self.disk, base).map(|segment| Opened::Segment(segment.into())),
+        });
+        let Some(slot) = slots.get_mut(&base).filter(|slot| slot.added_at == added_at) else {
+            // The file was packed or removed meanwhile.
+            drop(slots);
+            return self.open(position);
+        };
+        let opened = slot.opened.insert(opened?).clone();
+        let open: Vec<_> = slots.values_mut().filter(|slot| slot.opened.is_some()).collect();
+        if open.len() > OPEN_SEGMENTS {
+            open.into_iter().min_by_key(|slot| slot.used_at).expect("there are many").opened = None;
+        }
+        Ok(Some(opened))
     }
 
     /// The file that holds all of `range`, and where in it.

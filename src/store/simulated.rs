@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, io, sync::Arc};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::disk::{Disk, File, Read, Space};
 
@@ -25,6 +25,8 @@ pub struct Faults {
     pub fail_next_sync: bool,
     /// Syncs of this folder, or of files whose name ends in this, do nothing, as though the code lacked them.
     pub omit_syncs_of: Option<&'static str>,
+    /// Runs before each sync, which it can make slow.
+    pub before_sync: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 struct State {
@@ -126,6 +128,17 @@ impl SimulatedDisk {
         change(&mut self.0.lock().faults);
     }
 
+    fn begin_sync(&self) -> MutexGuard<'_, State> {
+        let before = self.0.lock().faults.before_sync.clone();
+        before.inspect(|before| before());
+        self.0.lock()
+    }
+
+    /// Counts open files and mappings, and clones of the disk.
+    pub fn handles(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
     pub fn used(&self) -> usize {
         self.0.lock().used()
     }
@@ -204,7 +217,7 @@ impl Disk for SimulatedDisk {
     }
 
     fn sync_folder(&self, folder: &str) -> io::Result<()> {
-        let mut state = self.0.lock();
+        let mut state = self.begin_sync();
         if state.powered(1)?.faults.omit_syncs_of.is_none_or(|omitted| omitted != folder) {
             for change in &mut state.name_changes {
                 change.synced |=
@@ -259,7 +272,7 @@ impl File for Handle {
     }
 
     fn sync(&self) -> io::Result<()> {
-        let state = &mut *self.disk.0.lock();
+        let state = &mut *self.disk.begin_sync();
         let omitted = state.powered(1)?.faults.omit_syncs_of.filter(|omitted| omitted.contains('.'));
         let is_omitted = |(name, inode): (&String, &usize)| {
             *inode == self.inode && omitted.is_some_and(|omitted| name.ends_with(omitted))

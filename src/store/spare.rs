@@ -50,8 +50,9 @@ impl Spare {
         state.usual_sync_bytes = (state.usual_sync_bytes * 15 + bytes) / 16;
     }
 
+    /// Does not wait for the lock, whose holder may be removing the spare.
     pub fn is_ready(&self) -> bool {
-        self.state.lock().ready.is_some()
+        self.state.try_lock().is_some_and(|state| state.ready.is_some())
     }
 
     /// The spare, or else an empty file. No sync may be noted until it is renamed.

@@ -137,6 +137,21 @@ fn the_expired_start_of_an_unfinished_index_file_is_freed_and_the_rest_goes_on()
 }
 
 #[test]
+fn reading_a_long_log_keeps_a_bounded_number_of_files_open() {
+    let disk = SimulatedDisk::new(1);
+    let store = Store::open(Arc::new(disk.clone()), 1, &|_| Ok(false)).unwrap().0;
+    let (before, count) = (disk.handles(), 2 * super::OPEN_SEGMENTS as Offset);
+    append(&store, 0..count, 0);
+    let wanted: Vec<_> = (0..).zip(store.entries(QUEUE, 0..count, 0).unwrap()).collect();
+    let bodies = store.messages(QUEUE, &wanted).unwrap().into_iter().map(|stored| stored.message.body);
+    assert!(bodies.eq((0..count).map(body)));
+    assert_eq!(disk.handles() - before, super::OPEN_SEGMENTS);
+    store.close_idle();
+    store.close_idle();
+    assert_eq!(disk.handles(), before);
+}
+
+#[test]
 fn an_installed_copy_replaces_what_the_replica_has_packed_since_the_copy_began() {
     let open = |seed, bytes| Store::open(Arc::new(SimulatedDisk::new(seed)), bytes, &|_| Ok(false)).unwrap().0;
     let (leader, follower) = (open(1, 1 << 20), open(2, SEGMENT_BYTES));
