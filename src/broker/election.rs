@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Broker, Error, Reign,
-    raft::{ELECTION_MAX, LogId, Records},
+    raft::{ELECTION_MAX, LogId, NodeId, Records},
 };
 
 /// A follower that has not heard from its leader for this long stops sending clients there.
@@ -57,10 +57,9 @@ impl Broker {
                 *role = leader.map_or(Role::Unknown, Role::Following);
                 changed
             });
-            if self.raft.is_leader() {
-                // Once this entry is applied, so is everything that any earlier leader or reign decided.
-                if let Ok(Ok(barrier)) = timeout(ELECTION_MAX * 5, self.raft.client_write(Records::default())).await {
-                    self.reign(barrier.log_id).await;
+            let term = self.raft.metrics().borrow_watched().current_term;
+            if self.is_confirmed_within(term, ELECTION_MAX) {
+                if self.lead(term).await {
                     led_at = Instant::now();
                     continue;
                 }
@@ -96,7 +95,60 @@ impl Broker {
         close && self.applied(|state| state.replicas > 0)
     }
 
-    async fn reign(self: &Arc<Self>, barrier: LogId) {
+    /// When a majority last confirmed that this replica leads in `term`.
+    pub(super) fn confirmed_at(&self, term: u64) -> Option<Instant> {
+        let leader = self.raft.as_leader().ok().filter(|leader| leader.term() == term)?;
+        if !self.has_peers() {
+            return Some(Instant::now());
+        }
+        leader.last_quorum_acked().map(|at| Instant::now() - openraft::Instant::elapsed(&at))
+    }
+
+    fn is_confirmed_within(&self, term: u64, age: Duration) -> bool {
+        self.confirmed_at(term).is_some_and(|at| at.elapsed() < age)
+    }
+
+    /// Leads for as long as it can. Returns false if it could not begin.
+    async fn lead(self: &Arc<Self>, term: u64) -> bool {
+        let reign = async { Some(self.reign(self.barrier(term).await?).await) };
+        // A successor is elected without waiting for the lease to run out, so the reign ends before the hand-over.
+        let ended = tokio::select! {
+            ended = reign => ended,
+            (successor, stall) = self.successor_on_stall() => {
+                tracing::error!(term, "giving up the lead, because {stall}");
+                Some(Ok(successor))
+            }
+        };
+        match ended {
+            None => return false,
+            Some(Err(cause)) => tracing::info!(term, cause, "no longer leading"),
+            Some(Ok(successor)) => {
+                tracing::info!(term, "handing over");
+                if self.raft.trigger().transfer_leader(successor).await.is_ok() {
+                    let wait = self.raft.wait(Some(ELECTION_MAX));
+                    let _ = wait.metrics(|metrics| metrics.current_term > term, "a successor").await;
+                }
+            }
+        }
+        true
+    }
+
+    /// Commits an empty entry. Once that is applied, so is everything that any earlier leader or reign decided.
+    /// The disks may take as long as they need, provided that a majority keeps answering.
+    async fn barrier(&self, term: u64) -> Option<LogId> {
+        let cut_off = async {
+            while self.is_confirmed_within(term, LEADER_SILENCE) {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
+        tokio::select! {
+            written = self.raft.client_write(Records::default()) => written.ok().map(|written| written.log_id),
+            () = cut_off => None,
+        }
+    }
+
+    /// Ends with the successor to hand over to, or else with the cause.
+    async fn reign(self: &Arc<Self>, barrier: LogId) -> Result<NodeId, String> {
         let term = barrier.leader_id.term;
         let abdication = Abdication(Arc::new(Reign::new(self.clone(), term)));
         let reign = &abdication.0;
@@ -115,27 +167,13 @@ impl Broker {
             }
         };
         tracing::info!(term, "leading");
-        let ended = tokio::select! {
+        tokio::select! {
             biased;
             ended = reign.sequence(barrier, inbox) => ended,
             never = reign.keep_time() => match never {},
             never = reign.govern(jobs) => match never {},
             () = deposed => Err("another replica has a later term".into()),
             () = cut_off => Err("a majority of replicas is not answering".into()),
-        };
-        drop(abdication);
-        match ended {
-            Err(cause) => tracing::info!(term, cause, "no longer leading"),
-            Ok(successor) => {
-                tracing::info!(term, "handing over");
-                if self.raft.trigger().transfer_leader(successor).await.is_ok() {
-                    let _ = self
-                        .raft
-                        .wait(Some(ELECTION_MAX))
-                        .metrics(|metrics| metrics.current_term > term, "a successor")
-                        .await;
-                }
-            }
         }
     }
 }

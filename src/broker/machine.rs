@@ -12,6 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    backlog::Backlog,
     blocking, level,
     raft::{self, LogId, Records, Roster, Types},
 };
@@ -26,6 +27,7 @@ use crate::{
 
 pub struct Machine {
     pub store: Arc<Store>,
+    pub backlog: Arc<Backlog>,
     applied: Mutex<Applied>,
     pub resends: Mutex<Resends>,
     published: Mutex<(Arc<Checkpoint>, Needed)>,
@@ -127,6 +129,7 @@ impl Machine {
         let resends = recall_resends(&store, &checkpoint, &applied.state)?;
         Ok(Self {
             store,
+            backlog: Arc::default(),
             published: Mutex::new((checkpoint.into(), applied.needed())),
             applied: Mutex::new(applied),
             resends: Mutex::new(resends),
@@ -290,6 +293,8 @@ impl RaftStateMachine<Types> for Arc<Machine> {
     async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, copy: Copy) -> io::Result<()> {
         let (machine, incoming) =
             (self.clone(), copy.incoming.ok_or_else(|| io::Error::other("the copy came without its log"))?);
+        // An older append or cut must not land in the log that replaces this one.
+        self.backlog.drained().await;
         blocking(move || machine.install(copy.checkpoint, incoming)).await.map_err(io::Error::other)
     }
 

@@ -9,6 +9,7 @@
 //! While this replica leads, [`Role::Leading`] holds a [`Reign`], which takes requests. A reign that
 //! ends answers nothing more, and the front ends make the unanswered requests again of the next one.
 
+mod backlog;
 mod batch;
 mod config;
 mod election;
@@ -23,6 +24,7 @@ mod peer;
 mod peer_service;
 #[cfg(test)]
 mod power_cuts;
+mod pre_vote;
 mod raft;
 mod raft_log;
 mod reads;
@@ -30,10 +32,13 @@ mod reclaim;
 mod reign;
 mod rollback;
 mod sequencer;
-mod syncer;
+mod stall;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod transfer;
 mod upkeep;
+mod writer;
 
 use std::{
     sync::{
@@ -53,7 +58,7 @@ pub use rollback::Sender;
 use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{machine::Machine, mark::Mark, node::Node, threads::blocking};
+use self::{machine::Machine, mark::Mark, node::Node, pre_vote::PreVotes, threads::blocking, writer::Writer};
 use crate::{
     model::{FEATURE_LEVEL, limits::MIB},
     shard::State,
@@ -81,8 +86,9 @@ pub struct Broker {
     ready: AtomicBool,
     /// Whether the shard had no other replica when upkeep last looked.
     alone: Arc<AtomicBool>,
-    /// Whether Raft waits for room on the disk.
-    stuck: Arc<AtomicBool>,
+    writer: Arc<Writer>,
+    stalled: stall::Stalled,
+    pre_votes: Arc<parking_lot::Mutex<PreVotes>>,
     /// What this replica's disk could take when it was last measured.
     room: parking_lot::Mutex<crate::shard::Room>,
     transfers: Arc<transfer::Transfers>,
@@ -113,22 +119,25 @@ impl Broker {
         }
         let store = machine.store.clone();
         let transfers = Arc::new(transfer::Transfers::default());
-        let network = network::Network {
+        let pre_votes = Arc::new(parking_lot::Mutex::new(PreVotes::new(tokio::time::Instant::now())));
+        let (alone, stalled) = (Arc::new(AtomicBool::new(false)), stall::Stalled::default());
+        let network = network::Clients::new(network::Network {
             peers: config.peers.clone(),
             node: node.clone(),
             machine: machine.clone(),
             transfers: transfers.clone(),
+            pre_votes: pre_votes.clone(),
+            stalled: stalled.clone(),
+        });
+        let writer = Arc::new(Writer::start(&machine, node.clone(), mark.clone(), transfers.clone(), config.flush));
+        let log = raft_log::RaftLog {
+            store: store.clone(),
+            backlog: machine.backlog.clone(),
+            writer: writer.clone(),
+            node: node.clone(),
+            pre_votes: pre_votes.clone(),
+            alone: alone.clone(),
         };
-        let alone = Arc::new(AtomicBool::new(false));
-        let log = raft_log::RaftLog::start(
-            store.clone(),
-            node.clone(),
-            mark.clone(),
-            transfers.clone(),
-            config.flush,
-            alone.clone(),
-        );
-        let stuck = log.stuck.clone();
         let raft = raft::Raft::new(node.identity().id, raft::config(), network, log, machine.clone()).await;
         let broker = Arc::new(Self {
             raft: raft.map_err(|error| Error::Raft(error.to_string()))?,
@@ -140,7 +149,9 @@ impl Broker {
             role: watch::Sender::new(Role::Unknown),
             ready: AtomicBool::new(false),
             alone,
-            stuck,
+            writer,
+            stalled,
+            pre_votes,
             room: crate::shard::Room::ENDLESS.into(),
             transfers,
             started_at: tokio::time::Instant::now(),
@@ -158,6 +169,7 @@ impl Broker {
         broker.measure_room()?;
         broker.spawn(broker.clone().found());
         broker.spawn(broker.clone().follow_elections());
+        broker.spawn(broker.clone().watch_disk());
         broker.start_upkeep();
         Ok(broker)
     }
@@ -224,12 +236,19 @@ impl Broker {
         self.tasks.close();
         self.tasks.wait().await;
         self.role.send_replace(Role::Unknown);
-        self.raft.shutdown().await.map_err(|error| Error::Raft(error.to_string()))?;
+        let ended = self.raft.shutdown().await;
+        self.writer.stop().await;
+        ended.map_err(|error| Error::Raft(error.to_string()))?;
         if self.failure.borrow().is_some() {
             return Ok(());
         }
-        let (machine, store) = (self.machine.clone(), self.store.clone());
-        match blocking(move || machine.checkpoint().and_then(|()| store.log.mark())).await {
+        let (machine, node) = (self.machine.clone(), self.node.clone());
+        let save = move || {
+            machine.checkpoint()?;
+            machine.store.log.mark()?;
+            node.save_win()
+        };
+        match blocking(save).await {
             Err(error) if !error.is_disk_full() => Err(error.into()),
             _ => Ok(()),
         }

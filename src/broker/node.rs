@@ -25,7 +25,7 @@ pub struct Identity {
     pub founding: u64,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 struct Saved {
     identity: Identity,
     /// Term, candidate, and whether the candidate won.
@@ -48,6 +48,8 @@ impl Saved {
 pub struct Node {
     disk: Arc<dyn Disk>,
     saved: Mutex<Saved>,
+    /// The term and candidate of the last vote that is known to have won. The file may not say so yet.
+    won: Mutex<Option<(u64, NodeId)>>,
     /// Held while the file is written.
     writing: Mutex<()>,
 }
@@ -74,7 +76,7 @@ impl Node {
                 "the data folder belongs to shard {found}, not {shard}; check --shard and --data"
             )));
         }
-        Ok(Self { disk, saved: Mutex::new(saved), writing: Mutex::default() })
+        Ok(Self { disk, saved: Mutex::new(saved), won: Mutex::default(), writing: Mutex::default() })
     }
 
     pub fn saved_identity(disk: &dyn Disk) -> store::Result<Identity> {
@@ -87,16 +89,42 @@ impl Node {
 
     pub fn vote(&self) -> Option<Vote> {
         let vote = |(term, node, won)| if won { Vote::new_committed(term, node) } else { Vote::new(term, node) };
-        self.saved.lock().vote.map(vote)
+        self.current().vote.map(vote)
+    }
+
+    /// What the file would hold if it were written now.
+    fn current(&self) -> Saved {
+        let (saved, winner) = (*self.saved.lock(), *self.won.lock());
+        Saved { vote: saved.vote.map(|(term, node, won)| (term, node, won || winner == Some((term, node)))), ..saved }
     }
 
     fn change(&self, change: impl FnOnce(&mut Saved)) -> store::Result<()> {
         let _writing = self.writing.lock();
-        let mut saved = *self.saved.lock();
-        change(&mut saved);
-        saved.save(&*self.disk)?;
-        *self.saved.lock() = saved;
+        let mut changed = self.current();
+        change(&mut changed);
+        if changed != *self.saved.lock() {
+            changed.save(&*self.disk)?;
+            *self.saved.lock() = changed;
+        }
         Ok(())
+    }
+
+    /// Takes `vote` without a write, if all it adds to the saved one is that the candidate has won.
+    ///
+    /// A replica that forgets this after a crash still knows its term and whom it voted for, which is all that Raft's
+    /// safety needs. Waiting for the write would silence a new leader and its voters just when they must be heard.
+    pub fn note_win(&self, vote: &Vote) -> bool {
+        let winner = (vote.leader_id.term, vote.leader_id.voted_for);
+        let is_ours = vote.committed && self.saved.lock().vote.is_some_and(|(term, node, _)| (term, node) == winner);
+        if is_ours {
+            *self.won.lock() = Some(winner);
+        }
+        is_ours
+    }
+
+    /// Writes what [`Self::note_win`] has noted, so that a leader that restarts can take its place again at once.
+    pub fn save_win(&self) -> store::Result<()> {
+        self.change(|_| ())
     }
 
     pub fn save_vote(&self, vote: &Vote) -> store::Result<()> {

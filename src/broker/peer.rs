@@ -7,6 +7,7 @@ use openraft::raft::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Identity, Peers,
@@ -21,7 +22,10 @@ use crate::{
     wire::{CallError, Connection, Request, request::requests},
 };
 
-const DIAL_TIMEOUT: Duration = Duration::from_millis(500);
+/// A dial takes up to four round trips, and a replica that is new saves the shard's founding before it answers.
+pub const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// The leader asks all replicas together, so one that is gone must not hold up the round for long.
+const STATUS_TIMEOUT: Duration = Duration::from_millis(500);
 
 requests! {
     compact: false;
@@ -128,35 +132,49 @@ pub struct PeerLink {
     node: Arc<Node>,
     ordinal: u8,
     target: Option<NodeId>,
-    connection: Option<Connection>,
+    state: LinkState,
+}
+
+enum LinkState {
+    Closed,
+    /// A dial goes on when its caller stops waiting, so that a later call can use it.
+    Dialling(AbortOnDropHandle<Result<Connection, CallError>>),
+    Open(Connection),
 }
 
 impl PeerLink {
     pub fn new(peers: Peers, node: Arc<Node>, ordinal: u8, target: Option<NodeId>) -> Self {
-        Self { peers, node, ordinal, target, connection: None }
+        Self { peers, node, ordinal, target, state: LinkState::Closed }
     }
 
     pub async fn connection(&mut self) -> Result<Connection, CallError> {
-        if let Some(open) = self.connection.as_ref().filter(|connection| !connection.is_closed()) {
-            return Ok(open.clone());
+        loop {
+            match &mut self.state {
+                LinkState::Open(connection) if !connection.is_closed() => return Ok(connection.clone()),
+                LinkState::Open(_) | LinkState::Closed => {
+                    self.state = LinkState::Dialling(AbortOnDropHandle::new(tokio::spawn(self.dial())));
+                }
+                LinkState::Dialling(dial) => {
+                    let dialled = dial.await.unwrap_or_else(|error| Err(CallError::Unreachable(error.to_string())));
+                    self.state = dialled.clone().map_or(LinkState::Closed, LinkState::Open);
+                    return dialled;
+                }
+            }
         }
-        let address = self.peers.address(self.ordinal, self.peers.port);
-        let dial = async {
-            let stream = self
-                .peers
-                .dialer
-                .dial(&address)
-                .await
-                .map_err(|error| CallError::Unreachable(format!("{address}: {error}")))?;
-            let connection = Connection::over(stream);
-            let introduce =
-                Introduce { caller: self.node.identity(), purpose: Purpose::Replication { target: self.target } };
-            connection.request(&introduce).await.map(|()| connection)
-        };
-        let connection = timeout(DIAL_TIMEOUT, dial)
-            .await
-            .map_err(|_| CallError::Unreachable(format!("{address}: no answer")))??;
-        Ok(self.connection.insert(connection).clone())
+    }
+
+    fn dial(&self) -> impl Future<Output = Result<Connection, CallError>> + use<> {
+        let (address, dialer) = (self.peers.address(self.ordinal, self.peers.port), self.peers.dialer.clone());
+        let introduce =
+            Introduce { caller: self.node.identity(), purpose: Purpose::Replication { target: self.target } };
+        async move {
+            let unreachable = |why: &dyn std::fmt::Display| CallError::Unreachable(format!("{address}: {why}"));
+            let dial = async {
+                let connection = Connection::over(dialer.dial(&address).await.map_err(|error| unreachable(&error))?);
+                connection.request(&introduce).await.map(|()| connection)
+            };
+            timeout(DIAL_TIMEOUT, dial).await.map_err(|_| unreachable(&"no answer"))?
+        }
     }
 
     pub async fn request<R: Request>(&mut self, request: &R, patience: Duration) -> Result<R::Reply, CallError> {
@@ -164,7 +182,8 @@ impl PeerLink {
     }
 
     pub async fn status(&mut self) -> Option<Status> {
-        self.request(&AskStatus { level: self.node.level() }, DIAL_TIMEOUT).await.ok()
+        let connection = timeout(STATUS_TIMEOUT, self.connection()).await.ok()?.ok()?;
+        within(&connection, &AskStatus { level: self.node.level() }, STATUS_TIMEOUT).await.ok()
     }
 }
 

@@ -1,13 +1,14 @@
 //! Answering a peer's requests.
 
 use std::{
-    sync::{Arc, Once, atomic::Ordering::Relaxed},
+    io,
+    sync::{Arc, Once},
     time::Duration,
 };
 
-use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use openraft::raft::AppendEntriesRequest;
-use tokio::io::AsyncRead;
+use tokio::{io::AsyncRead, time::Instant};
 
 use super::{
     Broker, Introduce, Purpose,
@@ -47,8 +48,21 @@ where
 }
 
 impl Broker {
+    /// Reads and answers the first request of a connection to the peer port. Fails if the caller is not admitted.
+    pub async fn greet_peer(
+        &self,
+        reader: &mut FrameReader<impl AsyncRead + Unpin>,
+        outbox: &Outbox,
+    ) -> io::Result<Purpose> {
+        let first = reader.next().await.map_err(io::Error::other)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let introduce = Introduce::decode(&first).map_err(io::Error::other)?;
+        let admitted = self.admit_peer(&introduce).await;
+        outbox.write(|out| Introduce::encode_reply(first.reply_to(), &admitted, out));
+        admitted.map(|()| introduce.purpose).map_err(io::Error::other)
+    }
+
     /// Checks that the caller belongs to this shard and means this very replica. An empty replica joins the shard here.
-    pub async fn admit_peer(&self, Introduce { caller, purpose }: &Introduce) -> Result<(), Refusal> {
+    async fn admit_peer(&self, Introduce { caller, purpose }: &Introduce) -> Result<(), Refusal> {
         let target = if let Purpose::Replication { target } = purpose { *target } else { None };
         if caller.shard != self.config.shard || target.is_some_and(|target| target != self.identity().id) {
             return Err(Conflict.because("this is another replica than the caller means"));
@@ -84,8 +98,9 @@ impl Broker {
             match frame.code {
                 Append::CODE => answering.push(answer(&frame, outbox, |request| self.append(request))),
                 AskVote::CODE => answering.push(answer(&frame, outbox, |request| self.vote(request))),
-                TakeOver::CODE => answering.push(answer(&frame, outbox, |TakeOver(request)| {
-                    self.raft.handle_transfer_leader(request).map(|handled| handled.map_err(stopped))
+                TakeOver::CODE => answering.push(answer(&frame, outbox, |TakeOver(request)| async {
+                    self.check_disk()?;
+                    self.raft.handle_transfer_leader(request).await.map_err(stopped)
                 })),
                 AskStatus::CODE => answering.push(answer(&frame, outbox, |AskStatus { level }| {
                     if let Err(refusal) = level::check_readable(level) {
@@ -113,10 +128,14 @@ impl Broker {
         }
     }
 
+    fn check_disk(&self) -> Result<(), Refusal> {
+        self.stall().map_or(Ok(()), |stall| Err(stopped(stall)))
+    }
+
     async fn append(&self, request: Append) -> Result<<Append as Request>::Reply, Refusal> {
         // Raft would keep every repeat in memory for as long as it waits.
-        if !request.entries.is_empty() && self.stuck.load(Relaxed) {
-            return Err(Busy.because("this replica's disk is full"));
+        if !request.entries.is_empty() {
+            self.check_disk()?;
         }
         level::check_readable(level::announced_in_all(&request.entries))?;
         let request = AppendEntriesRequest {
@@ -133,6 +152,18 @@ impl Broker {
         if self.started_at.elapsed() < ELECTION_MAX {
             return Err(Busy.because("this replica has only just started"));
         }
-        if trial { self.raft.pre_vote(request).await } else { self.raft.vote(request).await }.map_err(stopped)
+        if !trial {
+            return self.raft.vote(request).await.map_err(stopped);
+        }
+        self.check_disk()?;
+        let candidate = request.vote.leader_id;
+        if !self.pre_votes.lock().may_answer((request.last_log_id, candidate.voted_for), Instant::now()) {
+            return Err(Busy.because("another election is under way"));
+        }
+        let answer = self.raft.pre_vote(request).await.map_err(stopped)?;
+        if answer.vote_granted {
+            self.pre_votes.lock().granted(candidate.term, Instant::now());
+        }
+        Ok(answer)
     }
 }

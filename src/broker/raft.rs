@@ -42,11 +42,14 @@ pub type LogId = alias::LogIdOf<Types>;
 pub type Entry = alias::EntryOf<Types>;
 pub type Membership = alias::MembershipOf<Types>;
 
-const HEARTBEAT: Duration = Duration::from_millis(120);
-const ELECTION_MIN: Duration = Duration::from_millis(300);
-/// Also how long a follower refuses to vote after it has heard from its leader.
-pub const ELECTION_MAX: Duration = Duration::from_millis(600);
-/// How long after a majority's answer a leader is sure to have no successor. Below [`ELECTION_MAX`], for clock drift.
+const HEARTBEAT: Duration = Duration::from_millis(100);
+const ELECTION_MIN: Duration = Duration::from_millis(200);
+/// Also how long a follower refuses to vote after it has heard from its leader, and how long a leader takes writes
+/// after a majority has answered. A heartbeat waits for the answer to the one before, so this must exceed two round
+/// trips and one [`HEARTBEAT`].
+pub const ELECTION_MAX: Duration = Duration::from_millis(750);
+/// How long after a majority's answer a leader is sure to have no successor. The oldest version refuses votes for only
+/// 600 ms, and this is below that, for clock drift.
 pub const LEADER_LEASE: Duration = Duration::from_millis(500);
 
 pub fn config() -> Arc<openraft::Config> {
@@ -56,7 +59,7 @@ pub fn config() -> Arc<openraft::Config> {
         election_timeout_max: ELECTION_MAX.as_millis() as u64,
         enable_pre_vote: Some(true),
         // A leader that can send but not hear would otherwise keep its followers from electing another.
-        quorum_loss_probe_interval: Some(3 * ELECTION_MAX.as_millis() as u64),
+        quorum_loss_probe_interval: Some(2 * ELECTION_MAX.as_millis() as u64),
         backoff: Some("20ms 40ms ...200ms".into()),
         max_payload_entries: 1024,
         // Upkeep decides when to take a checkpoint and how much log to keep.

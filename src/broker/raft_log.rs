@@ -8,7 +8,6 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use futures_util::{Stream, TryStreamExt, stream};
@@ -16,85 +15,56 @@ use openraft::{
     LogState, RaftLogReader,
     storage::{IOFlushed, RaftLogStorage},
 };
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::{
-    Flush, blocking, level,
-    mark::Mark,
+    backlog::Backlog,
+    blocking,
     node::Node,
+    pre_vote::PreVotes,
     raft::{self, Entry, LogId, Types, Vote},
-    syncer::Syncer,
-    transfer::Transfers,
+    writer::Writer,
 };
-use crate::{
-    model::{FEATURE_LEVEL, limits::MIB},
-    store::{self, Store},
-};
+use crate::{model::limits::MIB, store::Store};
 
 /// The most that is read for one message to a peer, or for one step of applying.
 const READ_BYTES: u64 = MIB as u64;
 
 #[derive(Clone)]
 pub struct RaftLog {
-    store: Arc<Store>,
-    node: Arc<Node>,
-    mark: Arc<Mark>,
-    transfers: Arc<Transfers>,
-    /// `None` under `Async` flush, where upkeep syncs.
-    syncer: Option<Syncer>,
+    pub store: Arc<Store>,
+    pub backlog: Arc<Backlog>,
+    pub writer: Arc<Writer>,
+    pub node: Arc<Node>,
+    pub pre_votes: Arc<Mutex<PreVotes>>,
     /// Whether no other replica waits for this one, or is waited for.
-    alone: Arc<AtomicBool>,
-    /// Set while a write waits for room.
-    pub stuck: Arc<AtomicBool>,
+    pub alone: Arc<AtomicBool>,
 }
 
 impl RaftLog {
-    pub fn start(
-        store: Arc<Store>,
-        node: Arc<Node>,
-        mark: Arc<Mark>,
-        transfers: Arc<Transfers>,
-        flush: Flush,
-        alone: Arc<AtomicBool>,
-    ) -> Self {
-        let syncer = (flush == Flush::Sync).then(|| Syncer::start(&store));
-        Self { store, node, mark, transfers, syncer, alone, stuck: Arc::default() }
-    }
-
-    fn read(&self, indexes: Range<u64>, bytes: u64) -> io::Result<Vec<Entry>> {
-        self.store.log.entries(indexes, bytes).map_err(io::Error::other)?.into_iter().map(raft::from_stored).collect()
-    }
-
-    /// Marks the folder with the level that `entry` announces, if that is a higher one.
-    async fn mark_for(&self, entry: &store::Entry) -> io::Result<()> {
-        let marked = self.mark.level();
-        let level = if marked < FEATURE_LEVEL { level::announced_in(entry) } else { marked };
-        if level <= marked {
-            return Ok(());
+    /// The first entries of `indexes`, from the store or else from the backlog.
+    async fn read(&self, indexes: Range<u64>) -> io::Result<Vec<Entry>> {
+        let (stored_below, waiting) = self.backlog.view();
+        if indexes.start < stored_below {
+            return self.read_stored(indexes.start..indexes.end.min(stored_below)).await;
         }
-        self.despite_full_disk(|| {
-            let mark = self.mark.clone();
-            blocking(move || mark.raise(level))
-        })
-        .await
+        let mut read = 0;
+        let wanted = waiting.into_iter().filter(|entry| indexes.contains(&entry.id.index)).take_while(|entry| {
+            read += entry.size();
+            read - entry.size() < READ_BYTES
+        });
+        wanted.map(raft::from_stored).collect()
     }
 
-    /// Raft cannot go on past a write that failed, so on a full disk we free what we can and wait for room.
-    async fn despite_full_disk<F: Future<Output = store::Result<()>>>(&self, write: impl Fn() -> F) -> io::Result<()> {
-        for attempt in 0u64.. {
-            let written = write().await;
-            self.stuck.store(written.as_ref().is_err_and(store::Error::is_disk_full), Relaxed);
-            match written {
-                Err(error) if error.is_disk_full() => {
-                    if attempt.is_multiple_of(100) {
-                        tracing::error!(%error, "the disk is full; waiting for room");
-                    }
-                    self.store.release_reserve().map_err(io::Error::other)?;
-                    tokio::time::sleep(Duration::from_millis(100 * attempt.min(1))).await;
-                }
-                written => return written.map_err(io::Error::other),
-            }
-        }
-        Ok(())
+    async fn read_stored(&self, indexes: Range<u64>) -> io::Result<Vec<Entry>> {
+        let entries = if self.store.log.is_recent(indexes.start) {
+            self.store.log.entries(indexes, READ_BYTES)
+        } else {
+            let store = self.store.clone();
+            blocking(move || store.log.entries(indexes, READ_BYTES)).await
+        };
+        entries.map_err(io::Error::other)?.into_iter().map(raft::from_stored).collect()
     }
 }
 
@@ -112,24 +82,33 @@ impl RaftLogReader<Types> for RaftLog {
         &mut self,
         range: R,
     ) -> io::Result<Vec<Entry>> {
-        self.read(indexes(range), u64::MAX)
+        let (mut wanted, mut entries) = (indexes(range), Vec::new());
+        loop {
+            let piece = self.read(wanted.clone()).await?;
+            let Some(last) = piece.last() else { return Ok(entries) };
+            wanted.start = last.log_id.index + 1;
+            entries.extend(piece);
+        }
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.read(start..end, READ_BYTES)
+        self.read(start..end).await
     }
 
-    /// Reads as it goes, so that applying a long stretch takes little memory.
+    /// The entries to apply. Applying makes their messages readable, so each waits until the store has it.
+    /// Reads as it goes, so that a long stretch takes little memory.
     async fn entries_stream<R>(&mut self, range: R) -> impl Stream<Item = io::Result<Entry>> + Send
     where
         R: RangeBounds<u64> + Clone + Debug + Send,
     {
         let (log, wanted) = (&*self, indexes(range));
-        let pieces = stream::try_unfold(wanted.start, move |next| {
-            std::future::ready(log.read(next..wanted.end, READ_BYTES).map(|entries| {
-                let next = next + entries.len() as u64;
-                (!entries.is_empty()).then(|| (stream::iter(entries.into_iter().map(Ok)), next))
-            }))
+        let pieces = stream::try_unfold(wanted.start, move |next| async move {
+            if next >= wanted.end {
+                return Ok(None);
+            }
+            let entries = log.read_stored(next..wanted.end.min(log.backlog.stored(next).await)).await?;
+            let next = next + entries.len() as u64;
+            io::Result::Ok((!entries.is_empty()).then(|| (stream::iter(entries.into_iter().map(Ok)), next)))
         });
         pieces.try_flatten()
     }
@@ -151,12 +130,16 @@ impl RaftLogStorage<Types> for RaftLog {
         self.clone()
     }
 
+    /// This is the one write that Raft's task waits for, as it must.
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.despite_full_disk(|| {
-            let (node, vote) = (self.node.clone(), *vote);
-            blocking(move || node.save_vote(&vote))
-        })
-        .await
+        if self.node.note_win(vote) {
+            return Ok(());
+        }
+        let began = Instant::now();
+        self.pre_votes.lock().saving_vote();
+        self.writer.save_vote(*vote).await?;
+        self.pre_votes.lock().saved_vote(began, Instant::now(), fastrand::f64());
+        Ok(())
     }
 
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
@@ -166,25 +149,15 @@ impl RaftLogStorage<Types> for RaftLog {
         let mut bytes = 0;
         for entry in entries.into_iter().map(raft::to_stored) {
             bytes += entry.size();
-            self.mark_for(&entry).await?;
-            self.despite_full_disk(|| std::future::ready(self.store.log.append(&entry))).await?;
+            self.writer.append(entry)?;
         }
-        match &self.syncer {
-            Some(syncer) => syncer.sync(&self.store, bytes, self.alone.load(Relaxed), callback),
-            None => callback.io_completed(Ok(())),
-        }
+        self.writer.sync(bytes, self.alone.load(Relaxed), callback);
         Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
-        let store = self.store.clone();
-        blocking(move || store.log.cut_after(last.as_ref().map(raft::entry_id))).await.map_err(io::Error::other)?;
-        let (mark, Some(no_copy)) = (self.mark.clone(), self.transfers.exclude_copies()) else { return Ok(()) };
-        match blocking(move || mark.after_cut(no_copy)).await {
-            // A mark that is too high is safe, and the next start corrects it.
-            Err(error) if !error.is_disk_full() => Err(io::Error::other(error)),
-            _ => Ok(()),
-        }
+        self.writer.cut_after(last.as_ref().map(raft::entry_id));
+        Ok(())
     }
 
     async fn purge(&mut self, id: LogId) -> io::Result<()> {

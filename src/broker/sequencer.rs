@@ -24,7 +24,8 @@ const IN_FLIGHT: usize = 8;
 /// An entry goes once it has this much for each one ahead of it. So the first never waits, and a commit that
 /// overlaps others is worth its cost.
 const OVERLAP_BYTES: usize = 16 * KIB;
-const CHANGE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A change commits two entries, each after the syncs of a disk that may be slow.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Work that needs the log to itself.
 pub(super) enum Job {
@@ -98,13 +99,7 @@ impl Reign {
         let mut ticked_at = Instant::now();
         for count in (0..20).cycle() {
             ticks.tick().await;
-            let leader = self.broker.raft.as_leader().ok().filter(|leader| leader.term() == self.term);
-            let confirmed_at = match leader {
-                Some(_) if !self.broker.has_peers() => Some(Instant::now()),
-                leader => leader
-                    .and_then(|leader| leader.last_quorum_acked())
-                    .map(|at| Instant::now() - openraft::Instant::elapsed(&at)),
-            };
+            let confirmed_at = self.broker.confirmed_at(self.term);
             self.allot_room();
             let sure = {
                 let mut core = self.core.lock();

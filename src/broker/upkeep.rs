@@ -39,6 +39,7 @@ impl Broker {
             let end = broker.store.log.end();
             if std::mem::replace(&mut marked_at, end) == end { broker.store.log.mark() } else { Ok(()) }
         });
+        self.every(Duration::from_millis(200), |broker| broker.node.save_win());
         self.every(Duration::from_millis(50), |broker| {
             let roomy = broker.measure_room()?.sends > 2 * broker.store.log.segment_bytes();
             if roomy {

@@ -147,7 +147,7 @@ pub fn run_server(
 ) -> anyhow::Result<()> {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let files = getrlimit(Resource::Nofile);
-    // The usual soft limit allows too few connections. Where it cannot be raised, accepting says so.
+    // The usual soft limit allows too few connections. Where it cannot be raised, the ports take fewer.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     // A broker that has broken an invariant must not go on with some of its tasks.
     let report = std::panic::take_hook();

@@ -11,7 +11,6 @@ use hyper_util::{
 };
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
-    sync::Semaphore,
     time::timeout,
 };
 use tokio_util::{either::Either, sync::CancellationToken};
@@ -20,6 +19,7 @@ use super::{
     Context,
     access::Principal,
     remoting::{self, Caller},
+    slots::{self, Budget, Slot, Slots},
     visitor::unread::{self, Unread},
 };
 use crate::{model::limits, wire::Stream};
@@ -41,18 +41,18 @@ pub fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
 }
 
 /// Runs `serve` for each connection. Past the limit, new ones are closed at once.
-pub async fn accept<F>(listener: TcpListener, serve: impl Fn(TcpStream, SocketAddr) -> F)
+pub async fn accept<F>(listener: TcpListener, slots: Slots, serve: impl Fn(TcpStream, SocketAddr, &Slot) -> F)
 where
     F: Future<Output = Option<io::Result<()>>> + Send + 'static,
 {
-    let slots = Arc::new(Semaphore::new(limits::CONNECTIONS));
     loop {
         match listener.accept().await {
             Ok((stream, address)) => {
-                let (Ok(slot), Ok(())) = (slots.clone().try_acquire_owned(), stream.set_nodelay(true)) else {
+                let (Some(slot), Ok(())) = (slots.take(), stream.set_nodelay(true)) else {
                     continue;
                 };
-                let serving = Box::pin(serve(stream, SocketAddr::new(address.ip().to_canonical(), address.port())));
+                let serving =
+                    Box::pin(serve(stream, SocketAddr::new(address.ip().to_canonical(), address.port()), &slot));
                 tokio::spawn(async move {
                     if let Some(Err(error)) = serving.await {
                         tracing::debug!(%address, %error, "connection closed");
@@ -81,7 +81,7 @@ async fn secure(context: &Context, stream: TcpStream) -> io::Result<(impl Stream
 }
 
 pub async fn remoting(listener: TcpListener, context: Arc<Context>) {
-    let serve = |stream: TcpStream, address| {
+    let serve = |stream: TcpStream, address, _: &Slot| {
         let (context, tracker, stopped) = (context.clone(), &context.connections, context.stopped.clone());
         // Boxed, or each wrapper would keep room for a second copy of it.
         tracker.track_future(stopped.run_until_cancelled_owned(Box::pin(async move {
@@ -97,11 +97,11 @@ pub async fn remoting(listener: TcpListener, context: Arc<Context>) {
             remoting::serve_stream(context, caller, stream).await
         })))
     };
-    context.draining.run_until_cancelled(accept(listener, serve)).await;
+    context.draining.run_until_cancelled(accept(listener, context.budget.for_port(0), serve)).await;
 }
 
 pub async fn http(listener: TcpListener, context: Arc<Context>, router: Router) {
-    let serve = |stream, address: SocketAddr| {
+    let serve = |stream, address: SocketAddr, _: &Slot| {
         let (context, router) = (context.clone(), router.clone());
         context.stopped.clone().run_until_cancelled_owned(async move {
             let (stream, encrypted) = secure(&context, stream).await?;
@@ -113,11 +113,11 @@ pub async fn http(listener: TcpListener, context: Arc<Context>, router: Router) 
             serve_http(stream, router, &context.draining).await
         })
     };
-    context.draining.run_until_cancelled(accept(listener, serve)).await;
+    context.draining.run_until_cancelled(accept(listener, context.budget.for_port(0), serve)).await;
 }
 
-pub async fn plain_http(listener: TcpListener, router: Router) {
-    accept(listener, |stream, _| {
+pub async fn plain_http(listener: TcpListener, budget: Budget, router: Router) {
+    accept(listener, budget.for_port(slots::KEPT_FOR_PORT), |stream, _, _| {
         let router = router.clone();
         async move { Some(serve_http(stream, router, &CancellationToken::new()).await) }
     })

@@ -13,6 +13,7 @@ mod metrics;
 mod peer_port;
 mod reloading;
 mod remoting;
+mod slots;
 mod tls;
 mod visitor;
 
@@ -28,7 +29,7 @@ pub use gateway::Gateway;
 use tokio::net::TcpListener;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{access::Access, tls::Tls};
+use self::{access::Access, slots::Budget, tls::Tls};
 use crate::{
     broker::{self, Broker, Flush, LevelPolicy, Role},
     model::ShardNumber,
@@ -127,6 +128,7 @@ struct Context {
     remoting_address: SocketAddr,
     access: Access,
     tls: Tls,
+    budget: Budget,
     load: remoting::Load,
     clusters: gateway::Clusters,
     /// Tells connections to answer what they have taken, and close.
@@ -163,6 +165,7 @@ impl Server {
     ) -> anyhow::Result<Self> {
         options.check()?;
         let (access, tls) = (Access::load(options.security.users.as_deref())?, Tls::load(&options.security)?);
+        let budget = Budget::of_process(options.replication.is_some())?;
         let disk = OsDisk::lock(&options.data)?;
         let bind = |port| listen::bind(SocketAddr::new(options.listen, port));
         let metrics = bind(options.metrics_port)?;
@@ -179,7 +182,8 @@ impl Server {
         let stop_unless_started = stopped.clone().drop_guard();
         // Probes are answered during a long recovery too.
         let metrics_address = metrics.local_addr()?;
-        tokio::spawn(stopped.clone().run_until_cancelled_owned(listen::plain_http(metrics, health.router())));
+        let probes = listen::plain_http(metrics, budget.clone(), health.router());
+        tokio::spawn(stopped.clone().run_until_cancelled_owned(probes));
         let broker =
             Broker::start(broker::Config { shard, name, flush, segment_bytes, managed, peers, rules, level }, disk)
                 .await?;
@@ -198,6 +202,7 @@ impl Server {
             options,
             access,
             tls,
+            budget,
             load: remoting::Load::default(),
             clusters: gateway::Clusters::default(),
             draining: CancellationToken::new(),

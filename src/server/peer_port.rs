@@ -17,11 +17,12 @@ use super::{
     access::Principal,
     listen::{self, HANDSHAKE_TIMEOUT},
     remoting::{self, Caller, Way},
+    slots::{self, Slot},
     tls::Tls,
 };
 use crate::{
-    broker::{Introduce, Purpose},
-    wire::{Dialer, FrameReader, Outbox, Request, Stream},
+    broker::Purpose,
+    wire::{Dialer, FrameReader, Outbox, Stream},
 };
 
 pub struct PeerDialer {
@@ -47,26 +48,23 @@ impl Dialer for PeerDialer {
 }
 
 pub async fn serve(listener: TcpListener, context: Arc<Context>) {
-    listen::accept(listener, |stream, _| {
-        context.stopped.clone().run_until_cancelled_owned(serve_one(context.clone(), stream))
+    listen::accept(listener, context.budget.for_port(slots::KEPT_FOR_PORT), |stream, _, slot| {
+        let may_relay = matches!(slot, Slot::Shared { .. });
+        context.stopped.clone().run_until_cancelled_owned(serve_one(context.clone(), stream, may_relay))
     })
     .await;
 }
 
-async fn serve_one(context: Arc<Context>, stream: TcpStream) -> io::Result<()> {
+async fn serve_one(context: Arc<Context>, stream: TcpStream, may_relay: bool) -> io::Result<()> {
     let (reader, writer) = tokio::io::split(timeout(HANDSHAKE_TIMEOUT, context.tls.accept_peer(stream)).await??);
     let (mut reader, outbox) = (FrameReader::new(reader), Outbox::default());
     let serving = async {
-        let first = timeout(HANDSHAKE_TIMEOUT, reader.next())
-            .await?
-            .map_err(io::Error::other)?
-            .ok_or(io::ErrorKind::UnexpectedEof)?;
-        let introduce = Introduce::decode(&first).map_err(io::Error::other)?;
-        let admitted = context.broker.admit_peer(&introduce).await;
-        outbox.write(|out| Introduce::encode_reply(first.reply_to(), &admitted, out));
-        admitted.map_err(io::Error::other)?;
-        match introduce.purpose {
+        match timeout(HANDSHAKE_TIMEOUT, context.broker.greet_peer(&mut reader, &outbox)).await?? {
             Purpose::Replication { .. } => context.broker.serve_peer(reader, &outbox).await.map_err(io::Error::other),
+            Purpose::Relay { .. } if !may_relay => {
+                context.budget.report_refusal();
+                Ok(())
+            }
             Purpose::Relay { client, dialled, user } => {
                 let caller =
                     Caller { address: client, dialled, principal: Principal::relayed(user), way: Way::Relayed };

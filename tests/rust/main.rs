@@ -11,6 +11,7 @@ mod examples;
 mod faults;
 mod harness;
 mod levels;
+mod open_files;
 mod promises;
 mod replicas;
 mod resources;

@@ -14,7 +14,7 @@ use crate::{
     wire::{Encoding, Frame, FrameReader, Outbox, Request},
 };
 
-const DIAL_TIMEOUT: Duration = Duration::from_millis(500);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Relay {
     outbox: Outbox,

@@ -26,6 +26,9 @@ use super::{GROUP, Network, Node, PATIENCE, TOPIC, Version, eventually, until};
 
 const REMOTING_PORT: u16 = 19_876;
 const PEER_PORT: u16 = 19_877;
+const GRPC_PORT: u16 = 18_081;
+const HTTP_PORT: u16 = 18_080;
+const METRICS_PORT: u16 = 19_090;
 const PROXY_PORT: u16 = 19_878;
 const LOG_LINES_SHOWN: usize = 60;
 
@@ -38,6 +41,8 @@ pub struct Setup {
     pub version: Version,
     /// A fault for a debug build to commit on purpose.
     pub sabotage: Option<&'static str>,
+    /// A hard limit on each replica's open files.
+    pub open_files: Option<usize>,
 }
 
 pub struct Shard {
@@ -110,6 +115,11 @@ impl Shard {
         SocketAddr::new(self.ip(replica), PEER_PORT).to_string()
     }
 
+    /// The addresses of a replica's Remoting, gRPC, HTTP, peer and metrics ports.
+    pub fn ports(&self, replica: usize) -> [SocketAddr; 5] {
+        [REMOTING_PORT, GRPC_PORT, HTTP_PORT, PEER_PORT, METRICS_PORT].map(|port| (self.ip(replica), port).into())
+    }
+
     /// Every replica's address, in place of a Service.
     pub fn addresses(&self) -> String {
         (0..self.processes.len()).map(|replica| self.address(replica)).collect::<Vec<_>>().join(";")
@@ -132,17 +142,20 @@ impl Shard {
         if self.processes[replica].is_some() {
             return;
         }
-        let Setup { replicas, number, arguments, version, sabotage } = &self.setup;
+        let Setup { replicas, number, arguments, version, sabotage, open_files } = &self.setup;
         let (ip, [x, y]) = (self.ip(replica), self.subnet);
         let mut flags =
             format!("--listen {ip} --remoting-port {REMOTING_PORT} --shard {number} --name replica-{replica}");
-        flags += " --grpc-port 18081 --http-port 18080 --metrics-port 19090";
+        flags += &format!(" --grpc-port {GRPC_PORT} --http-port {HTTP_PORT} --metrics-port {METRICS_PORT}");
         if *replicas > 0 {
             flags += &format!(" --peers 127.{x}.{y}.1{{}} --ordinal {replica} --replicas {replicas}");
             flags += &format!(" --peer-port {PEER_PORT} --peer-dial-port {PROXY_PORT}");
         }
         let log = File::options().create(true).append(true).open(self.log(replica)).unwrap();
-        let mut command = Command::new(version.binary());
+        let mut command = Command::new(if open_files.is_some() { "sh".into() } else { version.binary() });
+        if let Some(limit) = open_files {
+            command.args(["-c", &format!("ulimit -n {limit} && exec \"$@\""), "sh"]).arg(version.binary());
+        }
         command.arg("broker").arg("--data").arg(self.data(replica)).args(flags.split(' ')).args(arguments);
         command.envs(sabotage.map(|fault| ("ORDERLY_SABOTAGE", fault))).stdout(log.try_clone().unwrap()).stderr(log);
         self.processes[replica] = Some(command.spawn().unwrap());
