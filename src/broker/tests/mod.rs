@@ -43,10 +43,12 @@ async fn one_campaign_is_enough_on_disks_that_have_become_slow() {
 
 #[tokio::test(start_paused = true)]
 async fn a_slow_network_keeps_its_leader_and_replaces_it_in_one_campaign() {
-    for round_trip in [100, 300] {
+    for round_trip in [100, 280, 300] {
         let cluster = Cluster::founded(3, millis(round_trip)).await;
         let reign = cluster.leader().await;
-        for _ in 0..10 {
+        // Between these sends, only heartbeats renew the lease.
+        for step in 0..15 {
+            sleep(millis(700 + 20 * step)).await;
             cluster.send(1).await;
         }
         assert!(Arc::ptr_eq(&reign, &cluster.leader().await));
