@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 use super::{Attempt, Interest, Reign, batch::unreadable, threads::at_low_priority};
 use crate::{
     model::{
-        IndexEntry, Offset, Position, QueueId, Refusal, Start, Stored, key_id,
+        IndexEntry, Offset, Position, QueueId, Refusal, Stored, key_id,
         limits::{self, MIB},
         lone_key, properties,
     },
@@ -163,9 +163,12 @@ impl Reign {
     }
 
     pub async fn query(&self, query: Query) -> Result<Page<Found>, Refusal> {
+        let skew = self.skew();
+        let [since, until] = [query.since, query.until].map(|wall| wall.map(|wall| skew.to_shard(wall)));
+        let query = Query { since, until, ..query };
         let bounds = |turn: &mut Turn<'_>| {
             let queue = turn.state().queue_id(&query.topic, query.queue)?;
-            let at = |time: Option<u64>| time.map(|time| turn.offset_at(queue, Start::Time(time))).transpose();
+            let at = |time: Option<u64>| time.map(|time| turn.first_since(queue, time)).transpose();
             let held = turn.bounds(queue);
             // Parked keys and dead letters keep messages from before the start.
             let first =
@@ -173,9 +176,7 @@ impl Reign {
             Ok::<_, Refusal>((queue, first.max(query.from)..at(query.until)?.unwrap_or(held.end), held.start))
         };
         let (queue, offsets, start) = self.ask(bounds).await?;
-        let (store, end, skew) = (self.broker.store.clone(), offsets.end, self.skew());
-        let [since, until] = [query.since, query.until].map(|wall| wall.map(|wall| skew.to_shard(wall)));
-        let query = Query { since, until, ..query };
+        let (store, end) = (self.broker.store.clone(), offsets.end);
         let (wanted, mut messages, next) =
             at_low_priority(move || search(&store, &query, queue, offsets, start)).await.map_err(unreadable)?;
         messages.iter_mut().for_each(|stored| skew.show(stored));

@@ -122,6 +122,8 @@ pub enum Change {
         level: QueueNumber,
         offset: Offset,
     },
+    /// The shard's time has come this far. It is logged only while the wall clock would not tell the next leader so.
+    Time(Millis),
 }
 
 impl Change {
@@ -156,7 +158,8 @@ impl Change {
             | Self::Marked(..)
             | Self::InStep(..)
             | Self::Lapsed { .. }
-            | Self::RetryDelayed { .. } => 2,
+            | Self::RetryDelayed { .. }
+            | Self::Time(_) => 2,
             Self::Level(level) => *level,
         }
     }
@@ -194,7 +197,8 @@ impl Change {
             | Self::Marked(..)
             | Self::InStep(..)
             | Self::Lapsed { .. }
-            | Self::RetryDelayed { .. } => None,
+            | Self::RetryDelayed { .. }
+            | Self::Time(_) => None,
             Self::Group { id: group, .. }
             | Self::GroupDeleted(group)
             | Self::Mode { group, .. }

@@ -36,6 +36,9 @@ impl Turn<'_> {
             }
             self.open_head(id, offset, key)?;
             let open = self.state.lane(id).open[&key].clone();
+            if is_lone && !self.may_try(id, key, open.failure_at(offset), round.member) {
+                break;
+            }
             self.hand_out(id, key, open, (offset, entry), round);
             if !is_lone {
                 break;

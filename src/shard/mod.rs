@@ -278,6 +278,9 @@ impl Turn<'_> {
         if every(4_000) {
             // Reports also change as time passes: a delivery stalls, a member falls idle.
             self.live.version.flow += 1;
+            if self.now.skew.0 < 0 {
+                self.emit(Change::Time(self.now.time));
+            }
         }
         if every(traffic::WINDOW) {
             self.state.topics.values_mut().for_each(|topic| topic.live.rotate());

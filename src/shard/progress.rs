@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{
-    Change, Result, SCAN_BUDGET, Turn,
+    Change, Result, SCAN_BUDGET, Skew, Turn,
     history::{Fate, Mark},
     lane::{Hold, LaneId, OpenKey},
 };
@@ -58,18 +58,25 @@ impl Turn<'_> {
         self.state.queue(queue).start..self.log.end(queue)
     }
 
-    /// A time in `start` is by the wall clock.
     pub fn offset_at(&self, queue: QueueId, start: Start) -> Result<Offset> {
         let bounds = self.bounds(queue);
         match start {
             Start::Earliest => Ok(bounds.start),
             Start::Latest => Ok(bounds.end),
             Start::Offset(offset) => Ok(offset.clamp(bounds.start, bounds.end)),
-            Start::Time(wall) => self.first_since(queue, self.now.skew.to_shard(wall)),
+            Start::Time(wall) => self.first_since(queue, self.start_time(wall)),
         }
     }
 
-    fn first_since(&self, queue: QueueId, time: Millis) -> Result<Offset> {
+    /// A time at which someone asks to start, as the shard's time. While the wall clock may be wrong, theirs may be right, and
+    /// the earlier of the two meanings skips nothing.
+    pub(super) fn start_time(&self, wall: Millis) -> Millis {
+        let time = self.now.skew.to_shard(wall);
+        if self.live.clock.doubted() == Skew::default() { time } else { time.min(wall) }
+    }
+
+    /// The first message that was stored at or after this time of the shard's.
+    pub fn first_since(&self, queue: QueueId, time: Millis) -> Result<Offset> {
         let std::ops::Range { start: mut low, end: mut high } = self.bounds(queue);
         while low < high {
             let middle = low.midpoint(high);
@@ -96,6 +103,8 @@ impl Turn<'_> {
         }
         match group.config.start_from.or(own).filter(|_| !self.is_retry_queue(lane.queue)) {
             Some(Start::Latest) => self.first_since(lane.queue, group.created_at),
+            // It may have been declared before the wall clock jumped.
+            Some(Start::Time(wall)) => self.first_since(lane.queue, self.start_time(wall).min(wall)),
             start => self.offset_at(lane.queue, start.unwrap_or(Start::Earliest)),
         }
     }

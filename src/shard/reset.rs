@@ -66,7 +66,7 @@ impl Turn<'_> {
                 let wanted = match to {
                     Start::Earliest => true,
                     Start::Latest => false,
-                    Start::Time(wall) => entry.traits.stored_at >= self.now.skew.to_shard(wall),
+                    Start::Time(wall) => entry.traits.stored_at >= self.start_time(wall),
                     Start::Offset(first) => offset >= first,
                 };
                 if let Some(open) = lane.open.get(&key).filter(|_| wanted && lane.is_unsettled(key, offset)) {

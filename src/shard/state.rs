@@ -280,6 +280,7 @@ impl State {
                     }
                 }
             }
+            Change::Time(time) => self.clock = self.clock.max(time),
             Change::Level(level) => self.logged_level = level,
             Change::Filter { group, topic, filter } => self.put_filter(group, topic, filter),
             Change::Marked(lane, mark) => self.lane_mut(lane).history.add(mark),

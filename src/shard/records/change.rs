@@ -41,5 +41,6 @@ mirrors! {
         InStep(lane: LaneId, member: u64, in_step: bool),
         Lapsed { group: String, client_id: String, lapse: Option<Lapse> },
         RetryDelayed { group: u32, level: u16, offset: u64 },
+        Time(time: u64),
     };
 }

@@ -169,6 +169,7 @@ fn samples() -> Vec<Change> {
         Change::InStep(OTHER_LANE, MemberId(12), true),
         Change::Lapsed { group: "group-2".into(), client_id: "b@2".into(), lapse: Some(lapse) },
         Change::RetryDelayed { group: GROUP, level: 2, offset: 8 },
+        Change::Time(1),
     ]
 }
 

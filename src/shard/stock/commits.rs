@@ -4,13 +4,23 @@
 //! goes on with a batch after it has failed to give one of them up. So they must be committed first. A client commits every
 //! 5 s and with each pull, so the broker answers its waiting pull, and keeps it from filling its cache and ceasing to pull.
 
+use std::ops::{Range, RangeInclusive};
+
+use super::Pull;
 use crate::{
-    model::{Offset, RefusalKind::Busy},
-    shard::{Result, Turn, group::MemberId, lane::LaneId, progress::Allowance},
+    model::{Millis, Offset, RefusalKind::Busy},
+    shard::{
+        Result, Turn,
+        group::MemberId,
+        lane::LaneId,
+        progress::{Allowance, unit_of},
+    },
 };
 
-/// Stock clients stop pulling a queue when they have 1,000 of its messages.
-const UNCOMMITTED: Allowance = Allowance { messages: if cfg!(test) { 8 } else { 900 }, bytes: u64::MAX };
+/// How many uncommitted messages of a queue such a client is given. By default it stops pulling at 1,000, or at 100 MiB.
+const PACE: RangeInclusive<usize> = if cfg!(test) { 2..=8 } else { 64..=900 };
+/// A client that has not pulled for this long is taken to have a full cache.
+const PULL_WITHIN: Millis = 1_000;
 
 /// Whether the broker is after a holder's next commit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -20,39 +30,65 @@ pub(super) enum CommitWanted {
     /// It gets no more messages until it commits, and the next tick asks it to.
     Soon,
     /// Its pull is answered without a wait, since the pull after that will bring a commit.
-    Now,
+    Now { since: Millis },
 }
 
 impl Turn<'_> {
     /// Refuses to give up the message at `offset` while an earlier one is not committed, and asks the holder for a commit.
-    pub(super) fn check_predecessors(&mut self, id: LaneId, holder: MemberId, offset: Offset) -> Result<()> {
-        self.live_stock(id.group, holder).gives_up = true;
+    pub(super) fn check_predecessors(
+        &mut self,
+        id: LaneId,
+        holder: MemberId,
+        offset: Offset,
+        given_to: Offset,
+    ) -> Result<()> {
+        let pace = *self.live_stock(id.group, holder).pace.get_or_insert(*PACE.end());
         let picked = self.pick_deliverable(id, self.resume_at(id), self.state.filter_of(id), Allowance::ONE)?;
         if picked.messages.first().map_or(picked.next, |(first, _)| *first) >= offset {
             return Ok(());
+        }
+        let now = self.now.steady;
+        if matches!(self.tenure(id, holder).commit_wanted, CommitWanted::Now { since } if since + PULL_WITHIN <= now) {
+            let cached = self.count_deliverable(id, offset..given_to, 2 * pace)?;
+            if cached > *PACE.start() {
+                self.live_stock(id.group, holder).pace = Some((cached * 2 / 3).clamp(*PACE.start(), pace));
+            }
         }
         self.ask_for_commit(id, holder);
         self.effects.awaits_progress = Some(id.group);
         Err(Busy.because("this consumer must first commit the messages before the one that it gives up"))
     }
 
-    /// Whether a holder that is known to give messages up must commit before it gets more. Its own offset shows what it
-    /// has fetched, since it may not have received all that it was given.
-    pub(super) fn is_paced(&mut self, id: LaneId, holder: MemberId, fetched_to: Offset) -> Result<bool> {
-        let progress = self.resume_at(id);
-        if fetched_to < progress + UNCOMMITTED.messages as Offset || !self.live_stock(id.group, holder).gives_up {
-            return Ok(false);
-        }
-        let picked = self.pick_deliverable(id, progress, self.state.filter_of(id), UNCOMMITTED)?;
-        let is_paced = picked.messages.len() == UNCOMMITTED.messages && picked.next <= fetched_to;
-        if is_paced {
+    /// How many messages a holder's pull may get. The pull's offset shows what the client has fetched, since it may not have
+    /// received all that it was given.
+    pub(super) fn pace(&mut self, id: LaneId, holder: MemberId, pull: &Pull) -> Result<usize> {
+        let (uncommitted, wanted) = (self.resume_at(id)..pull.offset, pull.max_messages.max(1));
+        let most = uncommitted.end.saturating_sub(uncommitted.start).saturating_add(wanted as u64);
+        let Some(pace) = self.live_stock(id.group, holder).pace.filter(|pace| most > *pace as u64) else {
+            return Ok(wanted);
+        };
+        let left = pace - self.count_deliverable(id, uncommitted, pace)?;
+        if left == 0 {
             self.tenure(id, holder).commit_wanted = CommitWanted::Soon;
         }
-        Ok(is_paced)
+        Ok(wanted.min(left))
+    }
+
+    fn count_deliverable(&self, id: LaneId, offsets: Range<Offset>, most: usize) -> Result<usize> {
+        let (lane, ordering, filter) = (self.state.lane(id), self.ordering_of(id), self.state.filter_of(id));
+        let mut count = 0;
+        self.scan(id.queue, offsets, most, |offset, entry| {
+            let key = unit_of(ordering, offset, entry);
+            count += usize::from(filter.wants_hash(entry.traits.tag) && lane.is_deliverable(key, offset));
+            count < most
+        })?;
+        Ok(count)
     }
 
     pub(super) fn ask_for_commit(&mut self, id: LaneId, holder: MemberId) {
-        if std::mem::replace(&mut self.tenure(id, holder).commit_wanted, CommitWanted::Now) != CommitWanted::Now {
+        let since = self.now.steady;
+        if let wanted @ (CommitWanted::No | CommitWanted::Soon) = &mut self.tenure(id, holder).commit_wanted {
+            *wanted = CommitWanted::Now { since };
             self.change_terms(id.group);
         }
     }

@@ -82,7 +82,7 @@ impl Turn<'_> {
         let caches_followers = disposition == Disposition::Park
             && self.scan(id.queue, offset + 1..window.next, 256, |later, entry| !is_follower(later, entry))?
                 < window.next;
-        self.check_predecessors(id, holder, offset)?;
+        self.check_predecessors(id, holder, offset, window.next)?;
         self.settle_given(id, holder, offset)?;
         self.open_key(id, offset, key);
         self.set_aside(

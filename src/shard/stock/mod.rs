@@ -56,8 +56,8 @@ pub(super) struct LiveStock {
     /// Until this time an unlock may be a late one that its tenures know nothing of.
     unlocks_doubted_until: Millis,
     spoke_at: Millis,
-    /// Its orderly listener has a retry limit, and has reached it.
-    gives_up: bool,
+    /// Once its orderly listener has given a message up: how many uncommitted messages of a queue it may have.
+    pace: Option<usize>,
     drops: dropping::Drops,
     tenures: FxHashMap<QueueId, locks::Tenure>,
     seeks: FxHashMap<QueueId, seeks::Seeks>,

@@ -239,7 +239,7 @@ impl Turn<'_> {
             tenure.strays_until = now + STRAYS_WITHIN;
         }
         let arrival = pull.tenure.unwrap_or(Arrival { tenure: tenure.number, may_be_stray: now < tenure.strays_until });
-        let is_urgent = std::mem::take(&mut tenure.commit_wanted) == CommitWanted::Now;
+        let is_urgent = matches!(std::mem::take(&mut tenure.commit_wanted), CommitWanted::Now { .. });
         let is_likely_stray =
             arrival.may_be_stray && tenure.retaken && self.stock_of(id.group, member).library.language == Language::Go;
         let mut pulled = Pulled { tenure: Some(arrival), is_urgent, ..pulled };
@@ -272,7 +272,6 @@ impl Turn<'_> {
             // A listener from before the client started over may still be running, and must not give anything up.
             pulled.token = Some(self.grant(id, member));
         }
-        let waits = waits || (pulled.token.is_some() && self.is_paced(id, member, pull.offset)?);
         let mut pulled = if waits { pulled } else { self.give(id, member, window, pull, pulled)? };
         let may_be_stray = arrival.may_be_stray && !(is_urgent && self.is_first_tenure(id, member));
         if may_be_stray && pulled.messages.is_empty() && pulled.next > progress {
@@ -317,11 +316,15 @@ impl Turn<'_> {
             self.set_reader(id, member, Reader::Reading(window));
             return Ok(pulled);
         }
+        let mut allowance = allowance(pull);
+        if pulled.token.is_some() {
+            allowance.messages = allowance.messages.min(self.pace(id, member, pull)?);
+        }
         let (lane, ordering, filter) = (self.state.lane(id), self.ordering_of(id), self.state.filter_of(id));
         let seeks = self.seeks(id, member);
         let topics = self.is_retry_queue(id.queue).then(|| self.served_topics(id.group, member));
         let from = if seeks { pull.offset } else { pull.offset.max(self.stock_resume_at(id)) };
-        let picked = self.pick(id.queue, from, allowance(pull), |offset, entry| {
+        let picked = self.pick(id.queue, from, allowance, |offset, entry| {
             let key = unit_of(ordering, offset, entry);
             let is_due =
                 || lane.is_unsettled(key, offset) && lane.open.get(&key).is_none_or(|open| !open.hold.is_set_aside());

@@ -138,7 +138,8 @@ impl Turn<'_> {
             }
         };
         let Some(window) = window else {
-            let sent_back_from = seeks.sent_back_from.max((progress < offset).then_some(offset));
+            let sent_back_from =
+                seeks.sent_back_from.max((progress < offset && offset <= bounds.end).then_some(offset));
             self.keep_seeks(id, member, Seeks { doubted: true, sent_back_from, ..seeks });
             self.set_reader(id, member, Reader::Moved { to: progress, address });
             return Ok(Err(progress));

@@ -46,9 +46,10 @@ impl Shard {
         assert_eq!(self.turn().stored_at(queue, offset), Ok(Some(sent_at)));
         assert!(self.handle_all().ends_with("n1"));
         let reset = Reset { group: GROUP.into(), topic: None, queue: None, to: Start::Time(sent_at - 1_000) };
-        assert_eq!(self.turn().reset(reset).unwrap()[0].to, offset);
+        let to = self.turn().reset(reset).unwrap()[0].to;
+        assert!(to == offset || (to < offset && self.report().clock_jump < 0));
         self.wait(9_000);
-        assert_eq!(self.handle_all(), "n1");
+        assert!(self.handle_all().ends_with("n1"));
         self.wait(1_000);
         assert_eq!(self.handle_all(), "timed");
         self.wait(61_000);
@@ -118,4 +119,31 @@ fn a_group_that_starts_at_the_latest_misses_nothing_across_a_jump() {
         shard.send("b1");
         assert_eq!(shard.handle_all(), "a1 b1");
     }
+}
+
+#[test]
+fn a_start_time_skips_nothing_because_the_wall_clock_has_gone_back_since() {
+    for wait in [0, 700_000] {
+        let mut shard = shard();
+        let start = Start::Time(shard.now.wall);
+        shard.declare(|group| (group.start_from, group.ordering) = (Some(start), Ordering::None));
+        shard.send("a1");
+        shard.jump(-DAY);
+        shard.wait(wait);
+        assert_eq!(shard.handle_all(), "a1");
+    }
+}
+
+#[test]
+fn a_quiet_shard_whose_time_is_ahead_loses_none_of_it_to_a_new_leader() {
+    let mut shard = Shard::with_group(|_| ());
+    shard.wait(2 * DAY as Millis);
+    shard.send("a1");
+    shard.jump(-DAY);
+    shard.wait(3_600_000);
+    let got = shard.take("worker", "*", 1_000, 1).remove(0);
+    shard.settle("worker", &got, retry());
+    shard.fail_over();
+    shard.wait(1_000);
+    assert_eq!(shard.handle_all(), "a1");
 }

@@ -2,6 +2,11 @@
 
 use super::*;
 
+fn send_lone(shard: &mut Shard, body: &'static str) {
+    let properties = Properties::from_pairs([(properties::UNORDERED, "true")]).unwrap();
+    shard.turn().send(TOPIC, None, &[(0, Message { body: body.into(), properties, ..Message::default() })]).unwrap();
+}
+
 #[test]
 fn two_workers_under_one_name_do_not_take_turns_with_their_filters() {
     let mut shard = Shard::with_group(|_| ());
@@ -33,13 +38,6 @@ fn a_consumer_whose_name_is_taken_shows_in_the_status_until_it_gets_in() {
 #[test]
 fn in_queue_order_messages_without_a_message_group_wait_only_for_those_with_one() {
     let mut shard = Shard::with_group(|_| ());
-    let send_lone = |shard: &mut Shard, body: &'static str| {
-        let properties = Properties::from_pairs([(properties::UNORDERED, "true")]).unwrap();
-        shard
-            .turn()
-            .send(TOPIC, None, &[(0, Message { body: body.into(), properties, ..Message::default() })])
-            .unwrap();
-    };
     ["x", "y"].into_iter().for_each(|body| send_lone(&mut shard, body));
     let first = shard.take("worker", "*", 60_000, 1);
     assert_eq!(bodies(&first), ["x", "y"]);
@@ -60,4 +58,20 @@ fn in_queue_order_messages_without_a_message_group_wait_only_for_those_with_one(
     assert_eq!((bodies(&keyed), shard.take("worker", "*", 60_000, 6)), (vec!["a1"], Vec::new()));
     shard.settle("worker", &keyed[0], Outcome::Done);
     assert_eq!(bodies(&shard.take("worker", "*", 60_000, 7)), ["last"]);
+}
+
+#[test]
+fn in_queue_order_a_message_that_crashes_consumers_takes_no_other_with_it() {
+    let mut shard = Shard::with_group(|_| ());
+    ["x", "y"].into_iter().for_each(|body| send_lone(&mut shard, body));
+    let (group, member) = (GROUP.into(), "worker".into());
+    let subscription = Subscription { topic: TOPIC.into(), filter: "*".into() };
+    let take =
+        Take { group, member, subscription, max_messages: 9, hold: 600_000, renews: true, request_id: 1, wait: 0 };
+    let mut crash = || {
+        let (got, _) = shard.poll(|turn| turn.take(&take, ADDRESS)).unwrap();
+        shard.wait(31_000);
+        got.len()
+    };
+    assert_eq!([crash(), crash(), crash()], [2, 2, 1]);
 }

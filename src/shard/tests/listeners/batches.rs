@@ -45,6 +45,20 @@ fn a_listener_that_gives_messages_up_is_kept_pulling_and_short_of_a_full_cache()
 }
 
 #[test]
+fn a_listener_whose_cache_fills_sooner_than_others_is_given_less() {
+    let (mut shard, java) = fetched();
+    shard.send("d1 e1 f1 g1");
+    assert_eq!(java.pull(&mut shard, 3), Ok(4));
+    for _ in 0..2 {
+        assert!(hand_back(&mut shard, 1).is_err());
+        shard.wait(1_000);
+    }
+    java.commit(&mut shard, 7);
+    shard.send("h1 h2 h3 h4 h5 h6 h7 h8");
+    assert_eq!(java.pull(&mut shard, 7), Ok(4));
+}
+
+#[test]
 fn a_waiting_pull_is_answered_so_that_the_next_can_bring_the_commit() {
     let (mut shard, java) = fetched();
     assert!(java.try_pull(&mut shard, 3, None).unwrap().can_wait());

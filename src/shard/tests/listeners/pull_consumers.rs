@@ -152,3 +152,16 @@ fn one_that_registers_no_topic_finds_itself_in_the_list_before_and_after_its_fir
     }
     assert_eq!(lag(&mut shard), 0);
 }
+
+#[test]
+fn its_commits_count_in_a_topic_that_was_made_anew_and_is_still_short_of_its_old_offset() {
+    let mut shard = unordered();
+    let lite = Lite::new(2, "*").begin(&mut shard);
+    assert_eq!(lite.pull(&mut shard, 2), 4);
+    shard.turn().delete_topic(DeleteTopic { name: TOPIC.into(), owner: None }).unwrap();
+    shard.turn().declare_topic(DeclareTopic { config: TopicConfig::new(TOPIC, 1), replacing: None }).unwrap();
+    shard.send("b1 b2");
+    assert_eq!([4, 0].map(|offset| lite.pull(&mut shard, offset)), [0, 2]);
+    lite.0.commit(&mut shard, 2);
+    assert_eq!(lag(&mut shard), 0);
+}
