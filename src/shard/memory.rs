@@ -11,7 +11,7 @@ use super::{
 use crate::model::limits::{self, MIB};
 
 /// An open key with the longest error, in the leader's state, the applied state and a checkpoint that is being written.
-const KEY_BYTES: u64 = 2_560;
+pub(super) const KEY_BYTES: u64 = 3_328;
 /// The same for a redriven message.
 const REDRIVEN_BYTES: u64 = 128;
 /// For connections, requests under way, the table of resends and the index.
@@ -22,7 +22,7 @@ const LEAST_KEYS: u64 = 16;
 
 /// What open keys may take of a process's memory limit.
 pub fn key_memory(limit_bytes: u64) -> u64 {
-    (limit_bytes.saturating_sub(FIXED_BYTES) / 3 * 2).max(LEAST_BYTES)
+    (limit_bytes.saturating_sub(FIXED_BYTES) / 4 * 3).max(LEAST_BYTES)
 }
 
 impl Lane {

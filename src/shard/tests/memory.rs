@@ -3,13 +3,14 @@
 use super::*;
 use crate::{
     model::{OnExhausted, Ordering, RefusalKind::Busy},
+    shard::memory::KEY_BYTES,
     wire::admin::Resolution,
 };
 
 /// Has memory for 200 keys, and a message for each of 300.
 fn shard(change: impl FnOnce(&mut GroupConfig)) -> Shard {
     let mut shard = Shard::with_group(change);
-    shard.leader.live.settings.key_memory = 200 * 2_560;
+    shard.leader.live.settings.key_memory = 200 * KEY_BYTES;
     (0..300).for_each(|key| drop(shard.turn().send(TOPIC, None, &[(0, message(&key.to_string(), "x"))]).unwrap()));
     shard
 }
@@ -65,7 +66,7 @@ fn a_redrive_waits_for_consumers_where_its_letters_would_not_fit() {
             assert_eq!(refusal.kind, Busy);
             handled += shard.settle_all(&Outcome::Done);
         }
-        assert!(shard.leader.state().key_bytes() <= 120 * 2_560);
+        assert!(shard.leader.state().key_bytes() <= 120 * KEY_BYTES);
     }
     assert_eq!(handled + shard.settle_all(&Outcome::Done), 300);
 }
