@@ -100,6 +100,13 @@ fn holds_no_lock(group: &str, queue: &StockQueue) -> Refusal {
 
 impl Turn<'_> {
     pub fn stock_pull(&mut self, pull: &Pull, caller: StockCaller) -> Result<Pulled> {
+        let pulled = self.answer_pull(pull, caller)?;
+        // The client commits the offset that it is moved to, so what put the progress there must not be lost with this leader.
+        self.effects.awaits_commit |= pulled.moved;
+        Ok(pulled)
+    }
+
+    fn answer_pull(&mut self, pull: &Pull, caller: StockCaller) -> Result<Pulled> {
         let known = self.puller(pull, caller)?;
         self.check_admitted(&pull.group, caller.address)?;
         let Some((group, member)) = known else { return self.peek(pull, caller) };
@@ -335,8 +342,8 @@ impl Turn<'_> {
                 && ((seeks && offset >= pulled.bounds.start) || is_due())
                 && topics.as_ref().is_none_or(is_ours)
         })?;
-        // Were the parking lost with this leader, the member's commits would pass that key's later messages.
-        self.effects.awaits_commit |= lane.by_hold.parked > 0;
+        // Were a parking or a move lost with this leader, the member's commits would pass the messages that it was not given.
+        self.effects.awaits_commit |= lane.by_hold.parked > 0 || from > pull.offset;
         self.effects.unfinished |= picked.next - from >= SCAN_BUDGET;
         self.set_reader(id, member, Reader::Reading(Window { next: window.next.max(picked.next), ..window }));
         Ok(Pulled { messages: picked.messages, next: picked.next, ..pulled })

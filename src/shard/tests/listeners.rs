@@ -20,6 +20,11 @@ fn first_queue() -> StockQueue {
     StockQueue { topic: TOPIC.into(), queue: 0 }
 }
 
+fn pull_from(offset: Offset, filter: Option<TagFilter>) -> Pull {
+    let (group, from) = (GROUP.into(), first_queue());
+    Pull { group, from, offset, max_messages: 32, max_bytes: u64::MAX, filter, lite: false, tenure: None }
+}
+
 impl Listener {
     /// All are on one host.
     fn new(name: &'static str, language: Language, port: u16) -> Self {
@@ -54,10 +59,7 @@ impl Listener {
     }
 
     fn try_pull(self, shard: &mut Shard, offset: Offset, filter: Option<TagFilter>) -> Result<Pulled> {
-        let (group, from) = (GROUP.into(), first_queue());
-        let pull =
-            Pull { group, from, offset, max_messages: 32, max_bytes: u64::MAX, filter, lite: false, tenure: None };
-        shard.turn().stock_pull(&pull, self.caller)
+        shard.turn().stock_pull(&pull_from(offset, filter), self.caller)
     }
 
     fn pull_with(self, shard: &mut Shard, offset: Offset, filter: Option<TagFilter>) -> Result<usize> {

@@ -89,3 +89,15 @@ fn a_message_behind_more_excluded_ones_than_a_scan_covers_shows_as_stalled_and_c
     assert_eq!(shard.group().stuck[0].offset, gap);
     assert_eq!(hand_back(&mut shard, gap), Ok(()));
 }
+
+#[test]
+fn a_listener_hears_where_to_go_on_only_once_the_parking_before_that_is_committed() {
+    let (mut shard, mut java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, 2));
+    java.caller.library.version = 479;
+    shard.send("a1 a2");
+    java.take_queue(&mut shard);
+    assert_eq!(java.pull(&mut shard, 0), Ok(2));
+    assert!(hand_back(&mut shard, 0).is_err(), "it has fetched more of the parked key");
+    let mut turn = shard.turn();
+    assert!(turn.stock_pull(&pull_from(2, None), java.caller).unwrap().moved && turn.effects.awaits_commit);
+}
