@@ -161,10 +161,11 @@ impl Turn<'_> {
             let Ok(Some(queue)) = self.existing_queue(queue) else { continue };
             let id = LaneId { group, queue };
             let tenure = self.tenure(id, member);
-            if one_way && now < tenure.late_unlocks_until && tenure.late_unlocks > 0 {
-                tenure.late_unlocks -= 1;
+            if doubted {
+                // It may be one that nobody has counted, and then those that were counted are still to come.
                 continue;
-            } else if doubted {
+            } else if one_way && now < tenure.late_unlocks_until && tenure.late_unlocks > 0 {
+                tenure.late_unlocks -= 1;
                 continue;
             }
             tenure.retaken |= std::mem::take(&mut tenure.pulled);

@@ -201,6 +201,28 @@ fn java_4s_late_unlock_ends_no_later_tenure_after_a_leader_change_or_a_freeze() 
 }
 
 #[test]
+fn a_late_unlock_from_before_a_leader_change_is_not_taken_for_one_from_after_it() {
+    let (mut shard, java) = (Shard::with_group(|_| ()), Listener::new("java", Language::Java, 2));
+    shard.send("a1");
+    java.take_queue(&mut shard);
+    shard.fail_over();
+    for pause in [12_000, 4_000] {
+        java.take_queue(&mut shard);
+        assert_eq!(java.pull(&mut shard, 0), Ok(1));
+        for _ in 0..pause / 4_000 {
+            shard.wait(4_000);
+            java.commit(&mut shard, 0);
+        }
+    }
+    for _ in 0..4 {
+        shard.turn().stock_unlock(GROUP, java.name, java.caller.address, true, &[first_queue()]);
+        assert_eq!(shard.group().queues[0].holder.as_deref(), Some("java"));
+        shard.wait(4_000);
+        java.commit(&mut shard, 0);
+    }
+}
+
+#[test]
 fn the_last_pull_of_a_dropped_loop_gets_no_offset_past_unfinished_messages() {
     let (mut shard, go) = (Shard::with_group(|_| ()), Listener::new("go", Language::Go, 2));
     shard.send("a1 a2");
