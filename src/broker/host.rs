@@ -23,6 +23,8 @@ pub type Job = Box<dyn FnOnce() + Send>;
 pub enum Thread {
     /// The one that writes the log. It takes its jobs in order.
     Log,
+    /// The one that goes on appending to the log while the other waits for a sync. It too takes its jobs in order.
+    Append,
     Pool,
     /// For reading old messages and encoding checkpoints, which should give way to live traffic.
     LowPriority,
@@ -81,18 +83,23 @@ static LOW_PRIORITY: LazyLock<Runtime> = LazyLock::new(|| {
 pub struct OsHost {
     disk: Arc<dyn Disk>,
     log_thread: LazyLock<mpsc::Sender<Job>>,
+    append_thread: LazyLock<mpsc::Sender<Job>>,
 }
 
 impl OsHost {
     pub fn with(disk: Arc<dyn Disk>) -> Arc<Self> {
-        Arc::new(Self { disk, log_thread: LazyLock::new(start_log_thread) })
+        Arc::new(Self {
+            disk,
+            log_thread: LazyLock::new(|| start_thread("sync")),
+            append_thread: LazyLock::new(|| start_thread("append")),
+        })
     }
 }
 
 /// The thread ends when the sender is dropped.
-fn start_log_thread() -> mpsc::Sender<Job> {
+fn start_thread(name: &str) -> mpsc::Sender<Job> {
     let (sender, jobs) = mpsc::channel::<Job>();
-    let thread = std::thread::Builder::new().name("sync".into());
+    let thread = std::thread::Builder::new().name(name.into());
     thread.spawn(|| jobs.into_iter().for_each(|job| job())).expect("a thread can be started");
     sender
 }
@@ -109,6 +116,7 @@ impl Host for OsHost {
     fn spawn(&self, thread: Thread, job: Job) {
         match thread {
             Thread::Log => self.log_thread.send(job).expect("the log's thread outlives its host"),
+            Thread::Append => self.append_thread.send(job).expect("the log's thread outlives its host"),
             Thread::Pool => drop(tokio::task::spawn_blocking(job)),
             Thread::LowPriority => drop(LOW_PRIORITY.spawn_blocking(job)),
         }

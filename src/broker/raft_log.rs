@@ -147,12 +147,12 @@ impl RaftLogStorage<Types> for RaftLog {
     where
         I: IntoIterator<Item = Entry, IntoIter: Send> + Send,
     {
-        let mut bytes = 0;
+        let (mut bytes, alone) = (0, self.alone.load(Relaxed));
         for entry in entries.into_iter().map(raft::to_stored) {
             bytes += entry.size();
-            self.writer.append(entry)?;
+            self.writer.append(entry, alone);
         }
-        self.writer.sync(bytes, self.alone.load(Relaxed), callback);
+        self.writer.sync(bytes, alone, callback);
         Ok(())
     }
 

@@ -1,8 +1,8 @@
 //! Waiting for the disk on the log's own thread, so that Raft's task does not.
 //!
-//! The thread works in rounds. A round syncs the log, and one sync covers all that was waiting. It also carries out the
-//! [`Backlog`]: each write that needs a sync of its own or more room, and whatever Raft has written after such a one.
-//! Any other append only copies its entry to the page cache, which the caller does itself.
+//! The thread works in rounds. A round carries out the [`Backlog`] of Raft's writes and then syncs the log, so one sync
+//! covers all that was waiting. Even a copy to the page cache can wait for the disk, so entries that arrive during a round
+//! are appended by a second thread.
 
 use std::{
     io,
@@ -75,6 +75,8 @@ pub struct Writer {
     transfers: Arc<Transfers>,
     flush: Flush,
     inbox: Mutex<Inbox>,
+    /// Held by the thread that is carrying out the backlog.
+    writing: Mutex<()>,
     last_sync_was_quick: AtomicBool,
     /// Counts the writes and rounds that have ended.
     steps: AtomicU64,
@@ -102,6 +104,7 @@ impl Writer {
             transfers,
             flush,
             inbox: Mutex::default(),
+            writing: Mutex::default(),
             last_sync_was_quick: AtomicBool::new(false),
             steps: AtomicU64::new(0),
             waits_for_room: AtomicBool::new(true),
@@ -110,16 +113,31 @@ impl Writer {
         }
     }
 
-    pub fn append(self: &Arc<Self>, entry: Entry) -> io::Result<()> {
-        if self.backlog.is_empty() && self.level_to_mark(&entry).is_none() {
-            match self.store.log.append_in_place(&entry) {
-                Ok(true) => return Ok(()),
-                Err(error) if !error.is_disk_full() => return Err(io::Error::other(error)),
-                _ => {}
-            }
+    /// [`Self::sync`] must follow. A replica that is `alone` has no election to lose, and so appends on the spot.
+    pub fn append(&self, entry: Entry, alone: bool) {
+        if !(alone && self.backlog.is_empty() && self.append_in_place(&entry)) {
+            self.backlog.push(Write::Append(entry));
         }
-        self.queue(Write::Append(entry));
-        Ok(())
+    }
+
+    /// Returns false if the entry is left to a round, because it needs a sync of its own or more room.
+    fn append_in_place(&self, entry: &Entry) -> bool {
+        let appended = (self.failure.get().is_none() && self.level_to_mark(entry).is_none())
+            .then(|| self.store.log.append_in_place(entry));
+        if let Some(Err(error)) = &appended
+            && !error.is_disk_full()
+        {
+            self.fail(error);
+        }
+        matches!(appended, Some(Ok(true)))
+    }
+
+    /// Appends the entries at the front of the backlog, so that they can be applied before the next round begins.
+    fn append_ahead(&self) {
+        let _writing = self.writing.lock();
+        while matches!(self.next_write(), Some(Write::Append(entry)) if self.append_in_place(&entry)) {
+            self.backlog.pop();
+        }
     }
 
     pub fn cut_after(self: &Arc<Self>, last: Option<EntryId>) {
@@ -157,17 +175,22 @@ impl Writer {
     /// Calls back once all that is appended is durable, or under `Async` flush once it is written.
     ///
     /// On a fast disk, waking the thread and being woken by it cost as much as the sync. So a replica that is
-    /// `alone`, and thus has no election to lose, syncs a small append on the spot.
+    /// `alone` syncs a small append on the spot.
     pub fn sync(self: &Arc<Self>, appended: u64, alone: bool, callback: IOFlushed<Types>) {
         let is_quick = self.flush == Flush::Async
             || (alone && appended <= LONE_REQUEST_BYTES && self.last_sync_was_quick.load(SeqCst));
         let mut inbox = self.inbox.lock();
-        if is_quick && inbox.phase == Phase::Idle {
+        let (phase, is_written) = (inbox.phase, self.backlog.is_empty());
+        if is_quick && is_written && phase == Phase::Idle {
             drop(inbox);
             return self.sync_for([callback]);
         }
         inbox.callbacks.push(callback);
         self.wake(inbox);
+        if !is_written && phase == Phase::Writing {
+            let writer = self.clone();
+            self.host.spawn(Thread::Append, Box::new(move || writer.append_ahead()));
+        }
     }
 
     pub fn activity(&self) -> Activity {
@@ -198,11 +221,12 @@ impl Writer {
         self.retry();
     }
 
-    /// Ends when the thread has nothing left to do. Raft must have stopped.
+    /// Ends when the threads have nothing left to do. Raft must have stopped.
     pub async fn finished(&self) {
         loop {
             let was_idle = self.activity() == Activity::Idle;
             self.host.run_on(Thread::Log, || ()).await;
+            self.host.run_on(Thread::Append, || ()).await;
             if was_idle {
                 return;
             }
@@ -212,6 +236,7 @@ impl Writer {
     fn round(self: Arc<Self>, mut phase: Phase) {
         // The callbacks are taken before the backlog is written, so that the sync at the end covers all their entries.
         let mut callbacks = std::mem::take(&mut self.inbox.lock().callbacks);
+        let writing = self.writing.lock();
         while let Some(write) = self.next_write() {
             if matches!(write, Write::Vote(_)) {
                 callbacks.append(&mut self.inbox.lock().callbacks);
@@ -237,6 +262,7 @@ impl Writer {
             (phase, self.inbox.lock().phase) = (Phase::Writing, Phase::Writing);
             self.steps.fetch_add(1, SeqCst);
         }
+        drop(writing);
         self.sync_for(callbacks);
         self.steps.fetch_add(1, SeqCst);
         let mut inbox = self.inbox.lock();

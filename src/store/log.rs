@@ -27,8 +27,10 @@ pub struct Log {
     segments: Arc<Segments>,
     segment_bytes: u64,
     spare: Spare,
-    /// Raft's task takes this lock, so it is never held during a sync.
+    /// Raft's task takes this lock, so it is never held during a write or a sync.
     tail: Mutex<Option<Tail>>,
+    /// Held while a frame is written at the end of the log.
+    writing: Mutex<()>,
     /// Held during a sync, and while the tail is cut or replaced. Holds the cause once a sync has failed.
     syncing: Mutex<Option<String>>,
 }
@@ -82,7 +84,15 @@ impl Tail {
 impl Log {
     pub(super) fn new(disk: Arc<dyn Disk>, segments: Arc<Segments>, segment_bytes: u64) -> Self {
         let spare = Spare::new(disk.clone(), segment_bytes);
-        Self { disk, segments, segment_bytes, spare, tail: Mutex::default(), syncing: Mutex::default() }
+        Self {
+            disk,
+            segments,
+            segment_bytes,
+            spare,
+            tail: Mutex::default(),
+            writing: Mutex::default(),
+            syncing: Mutex::default(),
+        }
     }
 
     pub(super) fn recover(&self, checkpoint: &Checkpoint, on_damage: OnDamage<'_>) -> Result<()> {
@@ -138,28 +148,33 @@ impl Log {
             return Ok(());
         }
         self.guarding_syncs(|| self.roll())?;
-        Self::write(&mut self.tail(), entry)
+        self.write(entry)
     }
 
     /// Like [`Self::append`], but never waits for a sync. It returns false if `entry` needs a new segment.
     pub fn append_in_place(&self, entry: &Entry) -> Result<bool> {
-        let mut tail = self.tail();
+        let tail = self.tail();
         let (written, end) = (tail.end - tail.segment.base, tail.end + entry.size());
         if written > 0 && (written >= self.segment_bytes || (end > tail.prepared && self.spare.is_ready())) {
             return Ok(false);
         }
-        Self::write(&mut tail, entry).map(|()| true)
+        drop(tail);
+        self.write(entry).map(|()| true)
     }
 
-    fn write(tail: &mut Tail, entry: &Entry) -> Result<()> {
+    fn write(&self, entry: &Entry) -> Result<()> {
+        let (_writing, tail) = (self.writing.lock(), self.tail());
         assert_eq!(entry.id.index, tail.next_index(), "entries are appended in order");
-        let end = tail.end + entry.size();
-        let header = Header::of(entry, tail.end, tail.synced, tail.chain);
-        if let Err(error) = tail.segment.write_frame(&header, &entry.payload, tail.prepared) {
-            tail.prepared = tail.end;
-            tail.segment.file.resize(tail.segment.at(tail.end))?;
+        let (segment, prepared, end) = (tail.segment.clone(), tail.prepared, tail.end + entry.size());
+        let (position, synced, chain) = (tail.end, tail.synced, tail.chain);
+        drop(tail);
+        let header = Header::of(entry, position, synced, chain);
+        if let Err(error) = segment.write_frame(&header, &entry.payload, prepared) {
+            self.tail().prepared = position;
+            segment.file.resize(segment.at(position))?;
             return Err(error);
         }
+        let mut tail = self.tail();
         tail.positions.push_back(header.position);
         (tail.last, tail.end, tail.chain, tail.marked) = (Some(entry.id), end, header.chain, header.synced);
         tail.remember(entry.clone());
@@ -222,19 +237,16 @@ impl Log {
     /// Records that the last entries were synced, so that later damage to them is not taken for a torn write.
     pub fn mark(&self) -> Result<()> {
         self.guarding_syncs(|| {
-            let mut tail = self.tail();
-            if tail.synced < tail.end || tail.marked == tail.synced {
+            let (writing, tail) = (self.writing.lock(), self.tail());
+            let (segment, prepared, end) = (tail.segment.clone(), tail.prepared, tail.end);
+            if tail.synced < end || tail.marked == end {
                 return Ok(());
             }
-            tail.segment.write_frame(
-                &Header::without_entry(Content::Mark, tail.end, tail.synced),
-                &[],
-                tail.prepared,
-            )?;
-            tail.marked = tail.synced;
-            let file = tail.segment.file.clone();
             drop(tail);
-            file.sync()
+            segment.write_frame(&Header::without_entry(Content::Mark, end, end), &[], prepared)?;
+            self.tail().marked = end;
+            drop(writing);
+            segment.file.sync()
         })
     }
 
@@ -332,12 +344,13 @@ mod tests {
     use crate::store::{EntryKind, Store, simulated::SimulatedDisk};
 
     #[test]
-    fn no_sync_keeps_readers_of_the_log_waiting() {
+    fn no_write_or_sync_keeps_readers_of_the_log_waiting() {
         let disk = SimulatedDisk::new(1);
         let store = Arc::new(Store::open(Arc::new(disk.clone()), 200, &|_| Ok(false)).unwrap().0);
         let (watched, log) = (Arc::downgrade(&store), &store.log);
         let check = move || assert!(!watched.upgrade().unwrap().log.tail.is_locked());
-        disk.faults(|faults| faults.before_sync = Some(Arc::new(check)));
+        let check: Arc<dyn Fn() + Send + Sync> = Arc::new(check);
+        disk.faults(|faults| (faults.before_sync, faults.before_write) = (Some(check.clone()), Some(check)));
         let id = |index| EntryId { term: 1, index };
         for index in 0..10 {
             log.append(&Entry { id: id(index), kind: EntryKind::Records, payload: vec![0; 50].into() }).unwrap();

@@ -32,6 +32,8 @@ pub struct Faults {
     pub omit_syncs_of: Option<&'static str>,
     /// Runs before each sync, which it can make slow.
     pub before_sync: Option<Arc<dyn Fn() + Send + Sync>>,
+    /// Likewise before each write.
+    pub before_write: Option<Arc<dyn Fn() + Send + Sync>>,
     /// Counts the writes to part of a sector that is not in the page cache, for which a kernel must read the disk.
     pub cold_writes: u32,
     /// Runs for each read of something that is not in the page cache.
@@ -295,6 +297,8 @@ impl Read for Handle {
 
 impl File for Handle {
     fn write_at(&self, at: u64, parts: &[&[u8]]) -> io::Result<()> {
+        let before = self.disk.0.lock().faults.before_write.clone();
+        before.inspect(|before| before());
         let (mut state, mut bytes, at) = (self.disk.0.lock(), parts.concat(), at as usize);
         let room =
             state.powered(1)?.faults.capacity.map_or(usize::MAX / 2, |capacity| capacity.saturating_sub(state.used()));

@@ -76,8 +76,8 @@ IN_THE_CLUSTER = {
     "a_leader_whose_disk_hangs_stays": [
         ("broker/stall.rs", "Some(successor) if passed_by =>", "Some(successor) if passed_by && false =>"),
     ],
-    "a_replica_with_peers_syncs_on_rafts_task": [
-        ("broker/writer.rs", "(alone && appended <=", "(appended <="),
+    "a_replica_with_peers_writes_on_rafts_task": [
+        ("broker/writer.rs", "(alone && self.backlog.is_empty()", "(self.backlog.is_empty()"),
     ],
     "a_commit_wakes_no_consumer": [
         ("broker/sequencer.rs", "core.waiters.wake(Interest::Topic(queue.topic));", ""),

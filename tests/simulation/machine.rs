@@ -41,7 +41,7 @@ pub struct Machine {
     pub sync_time: watch::Sender<Duration>,
     /// How many milliseconds the wall clock is ahead.
     pub clock_error: AtomicI64,
-    /// Syncs that were made on the thread that serves requests, which all of them would have waited for.
+    /// Writes and syncs that were made on the thread that serves requests, which all of them would have waited for.
     pub stalls: AtomicU32,
 }
 
@@ -49,6 +49,7 @@ pub struct Machine {
 struct Process {
     machine: Arc<Machine>,
     log_jobs: mpsc::UnboundedSender<Job>,
+    append_jobs: mpsc::UnboundedSender<Job>,
 }
 
 impl Machine {
@@ -72,7 +73,10 @@ impl Machine {
             Some(syncs) => SYNCS.set(Some(syncs + 1)),
             None => drop(machine.stalls.fetch_add(1, Relaxed)),
         };
+        let machine = self.clone();
+        let check = move || _ = machine.stalls.fetch_add(SYNCS.get().is_none().into(), Relaxed);
         self.disk().faults(|faults| faults.before_sync = Some(Arc::new(count)));
+        self.disk().faults(|faults| faults.before_write = Some(Arc::new(check)));
         let ((log_jobs, mut jobs), machine) = (mpsc::unbounded_channel(), self.clone());
         tokio::spawn(async move {
             while let Some(job) = jobs.recv().await {
@@ -80,7 +84,15 @@ impl Machine {
                 machine.wait_for_syncs(run(job).saturating_sub(1)).await;
             }
         });
-        Arc::new(Process { machine: self.clone(), log_jobs })
+        let ((append_jobs, mut jobs), machine) = (mpsc::unbounded_channel(), self.clone());
+        tokio::spawn(async move {
+            while let Some(job) = jobs.recv().await {
+                // A copy to the page cache waits for the disk only now and then.
+                machine.wait_for_syncs(one_in(20).into()).await;
+                run(job);
+            }
+        });
+        Arc::new(Process { machine: self.clone(), log_jobs, append_jobs })
     }
 
     async fn wait_for_syncs(&self, count: u32) {
@@ -109,8 +121,10 @@ impl Host for Process {
     }
 
     fn spawn(&self, thread: Thread, job: Job) {
-        if thread == Thread::Log {
-            return drop(self.log_jobs.send(job));
+        match thread {
+            Thread::Log => return drop(self.log_jobs.send(job)),
+            Thread::Append => return drop(self.append_jobs.send(job)),
+            Thread::Pool | Thread::LowPriority => {}
         }
         let machine = self.machine.clone();
         // Most of these jobs find nothing to write.

@@ -160,12 +160,12 @@ impl Replica {
         loop {
             sleep(millis(600..1_000)).await;
             self.check_state(world, broker);
-            // A shard's only replica may sync on the spot, and notices within 200 ms that it has company.
+            // A shard's only replica may write and sync on the spot, and notices within 200 ms that it has company.
             let stalls = self.machine.stalls.swap(0, Relaxed);
             let was_alone = !std::mem::replace(&mut had_peers, broker.has_peers());
             assert!(
                 stalls == 0 || was_alone || !had_peers,
-                "a stall: {} syncs on the thread that serves requests",
+                "a stall: {} writes or syncs on the thread that serves requests",
                 self.name
             );
         }
