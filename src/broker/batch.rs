@@ -147,6 +147,10 @@ impl Log for Batches {
         Ok((Stamp { queue, offset, traits: entry.traits }, stored))
     }
 
+    fn read_all(&self, queue: QueueId, messages: &[(Offset, IndexEntry)]) -> Result<Vec<Stored>, Refusal> {
+        self.store.messages(queue, messages).map_err(unreadable)
+    }
+
     fn is_in_memory(&self, wanted: &Wanted) -> bool {
         self.fetcher.is_in_memory(wanted)
     }

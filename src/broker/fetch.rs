@@ -11,7 +11,10 @@ use tokio::sync::Semaphore;
 
 use super::host::{Host, Thread};
 use crate::{
-    model::{Offset, QueueId, limits::MIB},
+    model::{
+        IndexEntry, Offset, QueueId,
+        limits::{KIB, MIB},
+    },
     shard::Wanted,
     store::Store,
 };
@@ -20,6 +23,8 @@ use crate::{
 const BLOCK: Offset = if cfg!(test) { 16 } else { 1_024 };
 /// A scan that wants some entries will soon want more, so this many times as many are fetched.
 const READ_AHEAD: Offset = 16;
+/// Of the messages that begin in one such stretch of the log, only the first and the last are looked for.
+const STRETCH: u64 = 16 * KIB as u64;
 const REMEMBERED: usize = 65_536;
 
 /// Ends once a postponed turn can be taken again.
@@ -70,7 +75,19 @@ impl Fetcher {
                 self.is_in_memory(&Wanted::entry(queue, offset))
                     && index.get(queue, offset).is_none_or(|entry| self.store.is_cached(&entry))
             }),
+            Wanted::Messages(queue, ref offsets) => {
+                self.is_in_memory(&Wanted::Entries(queue, offsets.clone())) && self.are_cached(queue, offsets.clone())
+            }
+            Wanted::NextTurn => true,
         }
+    }
+
+    fn are_cached(&self, queue: QueueId, offsets: Range<Offset>) -> bool {
+        let entries = self.store.entries(queue, offsets.clone(), Offset::MAX).unwrap_or_default();
+        let messages: Vec<(Offset, IndexEntry)> = offsets.zip(entries).collect();
+        let stretches = messages.chunk_by(|(_, left), (_, right)| left.position / STRETCH == right.position / STRETCH);
+        let mut ends = stretches.flat_map(|stretch| [stretch[0], stretch[stretch.len() - 1]]);
+        ends.all(|(offset, entry)| self.look_for(Item::Message(queue, offset), || self.store.is_cached(&entry)))
     }
 
     fn look_for(&self, item: Item, is_cached: impl FnOnce() -> bool) -> bool {
@@ -125,6 +142,11 @@ impl Fetcher {
                     messages.entry(queue).or_default().push(offset);
                     (queue, offset..offset.saturating_add(1))
                 }
+                Wanted::Messages(queue, offsets) => {
+                    messages.entry(queue).or_default().extend(offsets.clone());
+                    (queue, offsets)
+                }
+                Wanted::NextTurn => continue,
             };
             let ahead = start..start.saturating_add((end - start).saturating_mul(READ_AHEAD));
             let blocks = blocks(&self.store.index.older_part(queue, ahead));

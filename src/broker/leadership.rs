@@ -209,13 +209,18 @@ impl Leadership {
     }
 
     /// Takes the turn again for as long as it is postponed.
-    pub(super) async fn ask_fetching<T: Send + 'static>(&self, mut decide: impl FnMut(&mut Turn<'_>) -> T) -> T {
+    pub async fn decide_fetching<T: Send + 'static>(&self, mut decide: impl FnMut(&mut Turn<'_>) -> T) -> Answer<T> {
         loop {
             match self.try_ask(&mut decide) {
-                Ok(answer) => return answer.await,
+                Ok(answer) => return answer,
                 Err(fetch) => fetch.await,
             }
         }
+    }
+
+    /// Like [`Self::decide_fetching`], and waits for the answer.
+    pub(super) async fn ask_fetching<T: Send + 'static>(&self, decide: impl FnMut(&mut Turn<'_>) -> T) -> T {
+        self.decide_fetching(decide).await.await
     }
 
     /// For a turn that starts or renews a lease. Its answer also waits for [`Self::confirm`].

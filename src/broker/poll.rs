@@ -6,7 +6,7 @@ use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     Leadership,
-    leadership::{Answer, TurnFlags, postponable},
+    leadership::{Answer, postponable},
     waiters::Waiter,
 };
 use crate::{
@@ -24,6 +24,21 @@ pub(super) enum Attempt<T> {
     Postponed,
 }
 
+/// One look through all of a poll's queues, which can take several turns. The poll is entered among the waiters part by
+/// part, so that it misses nothing that happens between them.
+#[derive(Default)]
+struct Pass {
+    waiter: Waiter,
+    parts: usize,
+}
+
+impl Pass {
+    /// A poll waits in one pool, or in none, for all of its parts.
+    fn fits(&self, waiting: &Waiting) -> bool {
+        self.parts == 0 || self.waiter.pool() == waiting.pool
+    }
+}
+
 impl Leadership {
     /// Tries until `attempt` is done or `wait` has passed. An attempt that changes nothing is answered without
     /// waiting for other requests' entries, so it may rest only on what is committed.
@@ -36,23 +51,31 @@ impl Leadership {
             Never,
         }
         let deadline = Instant::now() + wait.min(Duration::from_millis(limits::POLL_WAIT));
-        let mut step = |waiter: &mut Option<Waiter>, was_postponed: bool| {
+        let mut step = |waiter: &mut Waiter, pass: &mut Pass, was_postponed: bool| {
             let (mut core, at) = (self.core.lock(), Instant::now());
             if core.ending {
                 return Next::Never;
             }
+            let may_go_on = at < deadline + Duration::from_secs(1);
             match self.turn(&mut core, at, postponable(&mut attempt)) {
                 (Attempt::Postponed, taken) => Next::Fetch(taken.wanted),
-                (Attempt::Found(..), TurnFlags { unfinished: true, .. }) if at < deadline + Duration::from_secs(1) => {
+                (Attempt::Found(_, waiting), taken) if may_go_on && (taken.unfinished || !pass.fits(&waiting)) => {
+                    *pass = Pass::default();
+                    Next::Again
+                }
+                (Attempt::Found(_, waiting), _) if may_go_on && pass.parts < waiting.other_parts => {
+                    core.waiters.add(&mut pass.waiter, waiting);
+                    pass.parts += 1;
                     Next::Again
                 }
                 (Attempt::Found(_, waiting), _) if at < deadline => {
-                    let pool = waiting.pool;
-                    *waiter = Some(core.waiters.add(waiting, waiter.take()));
-                    Next::Wait(pool.map_or(deadline, |_| deadline.min(at + Duration::from_millis(Pool::RENEW_AFTER))))
+                    core.waiters.add(&mut pass.waiter, waiting);
+                    waiter.replace(std::mem::take(pass).waiter);
+                    let renew_at = at + Duration::from_millis(Pool::RENEW_AFTER);
+                    Next::Wait(waiter.pool().map_or(deadline, |_| deadline.min(renew_at)))
                 }
                 (Attempt::Done(found) | Attempt::Found(found, ..), taken) => {
-                    *waiter = None;
+                    (*waiter, *pass) = Default::default();
                     let sure = at < core.leader_lease_until;
                     // The answer may rest on what a postponed try has changed.
                     let awaits_commit = taken.awaits_commit || (was_postponed && !core.batches.is_empty());
@@ -68,18 +91,15 @@ impl Leadership {
                 }
             }
         };
-        let (mut waiter, mut was_postponed) = (None, false);
+        let (mut waiter, mut pass, mut was_postponed) = (Waiter::default(), Pass::default(), false);
         loop {
-            match step(&mut waiter, was_postponed) {
+            match step(&mut waiter, &mut pass, was_postponed) {
                 Next::Answer(found, None) => return found,
                 Next::Answer(found, Some(committed)) => {
                     Answer(committed).await;
                     return found;
                 }
-                Next::Wait(until) => {
-                    let waiter = waiter.as_mut().expect("the poll was entered among the waiters");
-                    tokio::time::timeout_at(until, waiter.woken()).await.unwrap_or_default()
-                }
+                Next::Wait(until) => tokio::time::timeout_at(until, waiter.woken()).await.unwrap_or_default(),
                 Next::Again => tokio::task::yield_now().await,
                 Next::Fetch(wanted) => {
                     was_postponed = true;

@@ -95,7 +95,7 @@ impl Broker {
         let (mut ended, mut took, mut failures) = (Instant::now(), Duration::ZERO, Failures::default());
         loop {
             tokio::time::sleep(Duration::from_millis(100)).await;
-            let behind = self.machine.applied().position - self.machine.published().position;
+            let behind = self.machine.applied().position.saturating_sub(self.machine.published().position);
             let segments = behind / self.store.log.segment_bytes();
             // With thousands of queues a checkpoint is slow, and then it must not take up most of the time.
             let rested = ended.elapsed() > took * 8;

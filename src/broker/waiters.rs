@@ -19,6 +19,7 @@ pub(super) struct Waiters {
 }
 
 /// One poll's place among the waiters.
+#[derive(Default)]
 pub(super) struct Waiter {
     signal: Arc<Notify>,
     pool: Option<(Pool, Arc<Notify>)>,
@@ -27,12 +28,9 @@ pub(super) struct Waiter {
 }
 
 impl Waiters {
-    /// Enters a poll for the next of its interests. `earlier` is its place from before its last try.
-    pub fn add(&mut self, Waiting { interests, pool }: Waiting, mut earlier: Option<Waiter>) -> Waiter {
-        if let Some(earlier) = earlier.as_mut().filter(|earlier| earlier.pool.as_ref().map(|(pool, _)| *pool) == pool) {
-            earlier.acts_for_pool = false;
-        }
-        let signal = Arc::default();
+    /// Enters a poll for the next of these interests, beside any that it has.
+    pub fn add(&mut self, waiter: &mut Waiter, Waiting { interests, pool, .. }: Waiting) {
+        let signal = &waiter.signal;
         for interest in interests {
             match pool.filter(|_| !matches!(interest, Interest::Member(_))) {
                 Some(pool) => drop(self.pooled.entry(interest).or_default().insert(pool)),
@@ -42,16 +40,15 @@ impl Waiters {
                         waiters.retain(|waiter| waiter.strong_count() > 0);
                         waiters.reserve(waiters.len());
                     }
-                    waiters.push(Arc::downgrade(&signal));
+                    waiters.push(Arc::downgrade(signal));
                 }
             }
         }
-        let pool = pool.map(|pool| {
+        if let Some(pool) = pool {
             let shared = self.pools.get(&pool).and_then(Weak::upgrade).unwrap_or_default();
             self.pools.insert(pool, Arc::downgrade(&shared));
-            (pool, shared)
-        });
-        Waiter { signal, pool, acts_for_pool: false }
+            waiter.pool = Some((pool, shared));
+        }
     }
 
     pub fn wake(&mut self, interest: Interest) {
@@ -79,6 +76,16 @@ impl Waiters {
 }
 
 impl Waiter {
+    pub fn pool(&self) -> Option<Pool> {
+        self.pool.as_ref().map(|(pool, _)| *pool)
+    }
+
+    /// Takes over from the poll's place before its last try. If it has left that pool, another poll is woken.
+    pub fn replace(&mut self, next: Self) {
+        self.acts_for_pool &= self.pool() != next.pool();
+        *self = next;
+    }
+
     /// If this is cancelled just as it is woken, the pool's next poll is woken in its place.
     pub async fn woken(&mut self) {
         let Some((_, shared)) = &self.pool else { return self.signal.notified().await };
@@ -112,7 +119,7 @@ mod tests {
         store::OsDisk,
         wire::{
             admin::{DeclareGroup, DeclareTopic},
-            native::{Subscription, Take},
+            native::{Join, Receive, Subscription, Take},
         },
     };
 
@@ -206,5 +213,61 @@ mod tests {
             assert!(workers.next().await.is_err());
         }
         workers.leadership.broker().stop().await.unwrap();
+    }
+
+    /// In queue order the member waits by itself, and in key order in a pool.
+    #[tokio::test]
+    async fn a_poll_whose_topics_take_several_turns_is_woken_by_a_message_in_any_of_them() {
+        let workers = Workers::start().await;
+        let leadership = &workers.leadership;
+        for (group, ordering) in [("by-queue", Ordering::Queue), ("by-key", Ordering::Key)] {
+            let topics = ["a", "b", "c"].map(|name| format!("{group}-{name}"));
+            for topic in &topics {
+                let config = TopicConfig::new(topic, 4);
+                leadership.ask(|turn| turn.declare_topic(DeclareTopic { config, replacing: None })).await.unwrap();
+            }
+            let config = GroupConfig { ordering, lease: limits::LEASE_MAX, ..GroupConfig::new(group, &topics) };
+            leadership.ask(|turn| turn.declare_group(DeclareGroup { config, replacing: None })).await.unwrap();
+            let subscriptions =
+                topics.iter().map(|topic| Subscription { topic: topic.clone(), filter: "*".into() }).collect();
+            let (group, member) = (group.to_owned(), "ann".to_owned());
+            let join = Join {
+                group: group.clone(),
+                member: member.clone(),
+                instance: 1,
+                attempt: 1,
+                subscriptions,
+                holding: Vec::new(),
+            };
+            let session = leadership.ask(|turn| turn.join(join, ([127, 0, 0, 1], 1).into())).await.unwrap().session;
+            let receive = Receive {
+                group,
+                member,
+                session,
+                capacity: 9,
+                prefetch_messages: 9,
+                prefetch_bytes: 999,
+                wait: limits::POLL_WAIT,
+            };
+            for (at, topic) in [0, 0, 2, 1].map(|at| &topics[at]).into_iter().enumerate() {
+                let tries = AtomicU64::new(0);
+                let polling = leadership.hand_out(receive.wait, |turn| {
+                    tries.fetch_add(1, Relaxed);
+                    turn.receive(&receive)
+                });
+                let sending = async {
+                    while tries.load(Relaxed) < 3 {
+                        tokio::task::yield_now().await;
+                    }
+                    let messages = [(at as u16, Message { body: "job".into(), ..Message::default() })];
+                    leadership.ask(|turn| turn.send(topic, None, &messages)).await.unwrap();
+                };
+                let both =
+                    tokio::time::timeout(std::time::Duration::from_secs(15), async { tokio::join!(polling, sending) });
+                assert_eq!(both.await.expect("the poll was woken").0.unwrap().handouts[0].topic, *topic);
+                assert!(tries.load(Relaxed) <= 12);
+            }
+        }
+        leadership.broker().stop().await.unwrap();
     }
 }

@@ -4,14 +4,14 @@ use futures_util::{Stream, TryStreamExt, future::join_all, stream};
 
 use super::{CallError, Client};
 use crate::{
-    model::{GroupConfig, Offset, QueueNumber, Refusal, RefusalKind, ShardNumber, TopicConfig, names::quoted},
+    model::{GroupConfig, Offset, QueueNumber, Refusal, RefusalKind, ShardNumber, Start, TopicConfig, names::quoted},
     wire::{
         Request,
         admin::{
             DeadLetter, DeclareGroup, DeclareTopic, DeleteGroup, DeleteTopic, Describe, Found, ListDeadLetters, Moved,
             Page, Query, Reset, Resize, Resolution, ResolveDeadLetters, Skip,
         },
-        native::Route,
+        native::{FindGroup, Route},
         report::Report,
     },
 };
@@ -84,8 +84,22 @@ impl Admin {
         if let (Some(topic), Some(queue)) = (&request.topic, request.queue) {
             return self.ask(self.shard_of(topic, queue).await?, request).await;
         }
-        let answers = of_group(self.ask_all(request).await?)?;
-        Ok(answers.into_iter().flat_map(|(_, moved)| moved).collect())
+        let answers = join_all(self.shards().await?.map(|shard| self.reset_on(shard, request))).await;
+        Ok(of_group(answers)?.into_iter().flat_map(|(_, moved)| moved).collect())
+    }
+
+    /// A shard refuses to reset very many queues at once, and is then asked for one topic after another.
+    async fn reset_on(&self, shard: ShardNumber, request: &Reset) -> Result<Vec<Moved>, CallError> {
+        let is_whole = request.topic.is_none() && !matches!(request.to, Start::Offset(_));
+        match self.ask(shard, request).await {
+            Err(CallError::Refused(refusal)) if is_whole && refusal.kind == RefusalKind::Invalid => {}
+            answer => return answer,
+        }
+        let mut moves = Vec::new();
+        for topic in self.ask(shard, &FindGroup { group: request.group.clone() }).await?.topics {
+            moves.extend(self.ask(shard, &Reset { topic: Some(topic), ..request.clone() }).await?);
+        }
+        Ok(moves)
     }
 
     /// Dead-letters a message that holds up its queue or key.

@@ -11,6 +11,9 @@ use crate::{
     },
 };
 
+/// A request takes one turn of its shard's leader, and must fit in a frame.
+const ASSIGNMENTS_PER_REQUEST: usize = 2_048;
+
 type Queue<'a> = (ShardNumber, &'a ProgressReport);
 
 /// The requests that bring every group's assignments up to date.
@@ -35,8 +38,10 @@ pub fn changes(shards: &[Observed]) -> Vec<(ShardNumber, Assign)> {
                 moves.entry(shard).or_default().push(assignment);
             }
         }
-        requests
-            .extend(moves.into_iter().map(|(shard, assignments)| (shard, Assign { group: group.into(), assignments })));
+        for (shard, assignments) in moves {
+            let request = |some: &[Assignment]| (shard, Assign { group: group.into(), assignments: some.into() });
+            requests.extend(assignments.chunks(ASSIGNMENTS_PER_REQUEST).map(request));
+        }
     }
     requests
 }

@@ -49,6 +49,8 @@ pub const QUEUES_PER_TOPIC: usize = 1024;
 pub const GROUPS: usize = 10_000;
 pub const MEMBERS_PER_GROUP: usize = 5_000;
 pub const TOPICS_PER_GROUP: usize = 1024;
+/// The queues that one request resets, unless it names a topic.
+pub const RESET_QUEUES: usize = 8_192;
 /// Pairs of group and topic that have had a tag filter, per shard.
 pub const FILTERS: usize = 100_000;
 /// Stock clients that a shard remembers as having lost a lock. Past it the oldest is forgotten.

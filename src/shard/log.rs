@@ -24,6 +24,10 @@ pub trait Log {
     /// As many of `offsets` as there are. Gaps are expected only below `start`.
     fn entries(&self, queue: QueueId, offsets: Range<Offset>, start: Offset) -> Result<Vec<IndexEntry>>;
     fn read(&self, queue: QueueId, offset: Offset) -> Result<(Stamp, Stored)>;
+    /// Committed messages, in rising order.
+    fn read_all(&self, queue: QueueId, messages: &[(Offset, IndexEntry)]) -> Result<Vec<Stored>> {
+        messages.iter().map(|(offset, _)| Ok(self.read(queue, *offset)?.1)).collect()
+    }
     /// Whether it can be read without waiting for the disk. What has just been fetched counts as in memory, even if it
     /// turned out to be damaged.
     fn is_in_memory(&self, wanted: &Wanted) -> bool;
@@ -33,6 +37,9 @@ pub trait Log {
 pub enum Wanted {
     Entries(QueueId, Range<Offset>),
     Message(QueueId, Offset),
+    Messages(QueueId, Range<Offset>),
+    /// Nothing but another turn, after other requests have had theirs.
+    NextTurn,
 }
 
 /// How far the present piece of work has got.
@@ -118,7 +125,9 @@ impl<'a> TurnLog<'a> {
 
     fn postpones(&self, wanted: Wanted) -> bool {
         let list = self.wanted.as_ref().filter(|_| matches!(self.step.get(), Step::Fresh | Step::Postponed));
-        let Some(list) = list.filter(|_| !self.log.is_in_memory(&wanted)) else { return false };
+        let Some(list) = list.filter(|_| wanted == Wanted::NextTurn || !self.log.is_in_memory(&wanted)) else {
+            return false;
+        };
         list.borrow_mut().push(wanted);
         self.step.set(Step::Postponed);
         true
@@ -128,6 +137,12 @@ impl<'a> TurnLog<'a> {
     pub fn need(&self, wanted: impl IntoIterator<Item = Wanted>) -> Result<()> {
         wanted.into_iter().for_each(|wanted| _ = self.postpones(wanted));
         self.check_postponed()
+    }
+
+    /// Leaves the rest of the work to a repeat of the request, which must find what is done already.
+    pub fn give_way(&mut self) -> Result<()> {
+        self.boundary();
+        self.need([Wanted::NextTurn])
     }
 
     pub fn end(&self, queue: QueueId) -> Offset {
@@ -146,6 +161,13 @@ impl<'a> TurnLog<'a> {
             self.check_postponed()?;
         }
         self.log.read(queue, offset)
+    }
+
+    /// For messages that follow each other in their queue.
+    pub fn read_all(&self, queue: QueueId, messages: &[(Offset, IndexEntry)]) -> Result<Vec<Stored>> {
+        let offsets = messages.first().zip(messages.last()).map(|((first, _), (last, _))| *first..last + 1);
+        self.need(offsets.map(|offsets| Wanted::Messages(queue, offsets)))?;
+        self.log.read_all(queue, messages)
     }
 }
 

@@ -63,6 +63,9 @@ type Result<T> = std::result::Result<T, Refusal>;
 
 /// The most index entries that one step looks at, so that no request holds up the others for long.
 const SCAN_BUDGET: Offset = if cfg!(test) { 16 } else { 65_536 };
+/// The most queues, leases or keys that one turn of longer work deals with. The tests' value is low enough that the
+/// reference model often meets it.
+const TURN_BUDGET: usize = if cfg!(test) { 3 } else { 2_048 };
 
 #[derive(Debug, Clone)]
 pub struct Settings {

@@ -7,7 +7,7 @@ use super::{
 use crate::model::{Millis, TopicId};
 
 /// What one tick may spend on groups, and again on topics. A unit is a look at a group, a member, a busy lane, a key that
-/// is out, or a topic. So a small shard sees to every group in each tick, and a large one within a few.
+/// is out, or a topic, or it is a change. So a small shard sees to every group in each tick, and a large one within a few.
 const TICK_BUDGET: usize = if cfg!(test) { 256 } else { 4_096 };
 
 /// What is still to be visited.
@@ -70,8 +70,9 @@ impl Turn<'_> {
             let Some(group) = self.state.groups.get(&id) else { continue };
             spent += 1 + group.members.len() + group.busy.len() + group.keys_out.values().sum::<u32>() as usize;
             let forgets = !group.children.is_empty() && spans(traffic::WINDOW, began);
+            let flow = self.live.version.flow;
             if group.needs_ticks() {
-                self.expire(id);
+                self.expire(id, flow + TICK_BUDGET as u64);
                 self.wake_if_memory_is_free(id);
                 self.switch_mode(id);
                 if spans(1_000, began) {
@@ -82,6 +83,7 @@ impl Turn<'_> {
             if forgets {
                 self.forget_broadcast_members(id);
             }
+            spent += (self.live.version.flow - flow) as usize;
         }
     }
 

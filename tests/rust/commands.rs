@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use orderlymq::{
     client::{Failure, Message},
-    model::TopicConfig,
+    model::{GroupConfig, TopicConfig},
 };
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
@@ -198,4 +198,31 @@ async fn bench_counts_every_message_over_both_kinds_of_request() {
 async fn the_demo_finds_every_order_in_order() {
     let ran = run("demo --orders 1000", "unused", b"").await;
     assert!(ran.code == Some(0) && ran.stdout.contains("1000 of 1000 orders"), "{ran:?}");
+}
+
+#[tokio::test]
+async fn a_group_with_more_queues_than_one_turn_takes_is_served_and_reset_whole() {
+    let (shard, topics) = (Shard::lone(1, group()).await, numbered("wide", 0..9));
+    for topic in &topics {
+        shard.admin().declare_topic(TopicConfig::new(topic, 1024)).await.unwrap();
+        shard.orderly_fed(&format!("send {topic}"), topic.as_bytes()).await;
+    }
+    shard.admin().declare_group(GroupConfig::new("wide", &topics)).await.unwrap();
+    let (handled, mut bodies) = tokio::sync::mpsc::unbounded_channel();
+    let consumer =
+        topics.iter().fold(shard.client("ann").consumer("wide"), |consumer, topic| consumer.subscribe(topic));
+    let handler = move |delivery| std::future::ready(Ok(handled.send(text(&delivery).to_owned()).unwrap()));
+    let consumer = consumer.start(handler).await.unwrap();
+    let mut next_of_each = async || {
+        let mut got = Vec::new();
+        for _ in &topics {
+            got.push(soon("a message", bodies.recv()).await.unwrap());
+        }
+        got.sort();
+        got
+    };
+    assert_eq!(next_of_each().await, topics);
+    assert_eq!(shard.orderly("group reset wide --to-earliest").await.lines().count(), 1 + 9 * 1024);
+    assert_eq!(next_of_each().await, topics);
+    consumer.shutdown().await.unwrap();
 }

@@ -58,7 +58,8 @@ async fn join(site: Site, join: Join) -> Result<Joined, Refusal> {
         check_rights(turn, &site.rights, wish)?;
         turn.join(join.clone(), site.address)
     };
-    site.other_shards().once_agreed(wish, || site.leadership.confirmed(site.leadership.ask(decide))).await
+    let attempt = || async { site.leadership.confirmed(site.leadership.decide_fetching(decide).await).await };
+    site.other_shards().once_agreed(wish, attempt).await
 }
 
 /// Checks the rights to a group and its topics. Only a user with a right to the group gets a refusal into its status,

@@ -10,7 +10,7 @@ use crate::{
         TagFilter, Token, TopicId, limits, names,
     },
     shard::{
-        Change, Result, Sabotage, Turn,
+        Change, Result, Sabotage, TURN_BUDGET, Turn,
         progress::Allowance,
         state::{
             group::{GroupId, MemberId, Obstacle},
@@ -151,16 +151,20 @@ impl Turn<'_> {
             return Err(Stale.because("the group's filter must be agreed anew; join again"));
         }
         let mut topics: Vec<_> =
-            wanted.filter_map(|(topic, filter)| Some((*self.state.topic_ids.get(topic)?, filter.clone()))).collect();
+            wanted.filter_map(|(topic, filter)| Some((*self.state.topic_ids.get(topic)?, filter))).collect();
         round.topics = topics.iter().map(|(id, _)| *id).collect();
         let retries = self.state.topic_ids.get(&names::retry_topic(&group.config.name)).copied();
         round.retries = retries.filter(|id| !topics.is_empty() && !round.topics.contains(id));
-        topics.extend(round.retries.map(|id| (id, TagFilter::default())));
+        topics.extend(round.retries.map(|id| (id, TagFilter::everything())));
+        let parts = self.parts_of(&topics, round.pop.is_some());
+        let (part_count, part) = (parts.len(), group.live.members[&round.member].part % parts.len());
+        let topics: Vec<_> = parts[part].iter().map(|(id, filter)| (*id, (*filter).clone())).collect();
         let queues = |(id, filter)| self.state.topics[id].queue_ids(*id).map(move |queue| (queue, filter));
         let mut queues: Vec<(QueueId, &TagFilter)> =
             topics.iter().map(|(id, filter)| (id, filter)).flat_map(queues).collect();
         let live = self.state.group_mut(id).live_member(round.member);
-        let first = live.rotation % queues.len().max(1);
+        live.rotations.resize(part_count, 0);
+        let first = live.rotations[part] % queues.len().max(1);
         queues.rotate_left(first);
         let (mut failure, mut rotation) = (None, first + 1);
         self.log.boundary();
@@ -178,8 +182,10 @@ impl Turn<'_> {
                 rotation = first + at + 1;
             }
         }
+        // A request that waits for a fetch comes back to the same part.
+        let is_postponed = self.is_postponed() && round.handouts.is_empty();
         let live = self.state.group_mut(id).live_member(round.member);
-        live.rotation = rotation;
+        (live.rotations[part], live.part) = (rotation, part + usize::from(!is_postponed));
         if !round.handouts.is_empty() {
             live.served_at = self.now.steady;
         }
@@ -191,9 +197,25 @@ impl Turn<'_> {
             waiting: Waiting::default(),
         };
         if dispatched.is_empty() {
-            dispatched.waiting = self.waiting(id, &round, &topics.iter().map(|(id, _)| *id).collect::<Vec<_>>());
+            let topics: Vec<_> = topics.iter().map(|(id, _)| *id).collect();
+            dispatched.waiting = Waiting { other_parts: part_count - 1, ..self.waiting(id, &round, &topics) };
         }
         failure.filter(|_| dispatched.is_empty()).map_or(Ok(dispatched), Err)
+    }
+
+    /// Splits a request's topics into parts that each fit in a turn. There is always one, and a pop consumer has no more,
+    /// since it reads one topic and its retries.
+    fn parts_of<'t, T>(&self, topics: &'t [(TopicId, T)], is_pop: bool) -> Vec<&'t [(TopicId, T)]> {
+        let (mut parts, mut first, mut queues) = (Vec::new(), 0, 0);
+        for (at, (topic, _)) in topics.iter().enumerate() {
+            if queues >= TURN_BUDGET && !is_pop {
+                parts.push(&topics[first..at]);
+                (first, queues) = (at, 0);
+            }
+            queues += self.state.topics[topic].queues.len();
+        }
+        parts.push(&topics[first..]);
+        parts
     }
 
     fn serve_lane(&mut self, id: LaneId, filter: &TagFilter, round: &mut Round) -> Result<()> {

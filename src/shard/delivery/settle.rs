@@ -1,7 +1,5 @@
 //! What follows a delivery: success, a retry, or the end of its attempts.
 
-use rustc_hash::FxHashSet;
-
 use crate::{
     model::{KeyId, Offset, Ordering, Outcome, Refusal, RefusalKind::Stale, limits},
     shard::{
@@ -46,16 +44,10 @@ impl Turn<'_> {
             };
             settled.stale.extend((!counted).then_some(at as u32));
         }
-        if let Some(group) = group.filter(|_| !request.release.is_empty()) {
-            let tokens: FxHashSet<_> = request.release.into_iter().collect();
-            for lane in self.state.lanes_of(group) {
-                if self
-                    .state
-                    .lane(lane)
-                    .lease
-                    .is_some_and(|lease| Some(lease.member) == member && tokens.contains(&lease.token))
-                {
-                    self.emit(Change::Released(lane, true));
+        if let Some((group, member)) = group.zip(member) {
+            for token in request.release {
+                if let Some(&queue) = self.state.groups[&group].leases.get(&(member, token)) {
+                    self.emit(Change::Released(LaneId { group, queue }, true));
                 }
             }
         }

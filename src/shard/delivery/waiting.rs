@@ -28,11 +28,14 @@ pub struct Waiting {
     pub interests: Vec<Interest>,
     /// The request shares its interests with this pool, except for an [`Interest::Member`].
     pub pool: Option<Pool>,
+    /// A request for very many queues looks at one part of them in each turn. It waits only when this many further turns
+    /// have found nothing either, and then for the interests of them all.
+    pub other_parts: usize,
 }
 
 impl From<Vec<Interest>> for Waiting {
     fn from(interests: Vec<Interest>) -> Self {
-        Self { interests, pool: None }
+        Self { interests, ..Self::default() }
     }
 }
 
@@ -48,7 +51,7 @@ enum Stake {
 }
 
 impl Turn<'_> {
-    /// `topics` are those that the request draws on.
+    /// `topics` are those that this turn has looked at.
     pub(super) fn waiting(&self, id: GroupId, round: &Round, topics: &[TopicId]) -> Waiting {
         let group = &self.state.groups[&id];
         // A member that has had a suspect of crashes may be denied messages that others can take.
@@ -56,25 +59,24 @@ impl Turn<'_> {
         let pool = is_free.then(|| Pool(id, FxBuildHasher.hash_one((&round.topics, round.pop.is_some()))));
         let anything = || topics.iter().copied().map(Interest::Topic).chain([Interest::Group(id)]);
         if round.pop.is_some() {
-            return Waiting { interests: anything().collect(), pool };
+            return Waiting { interests: anything().collect(), pool, other_parts: 0 };
         }
         let own = Interest::Member(round.member);
-        let (mut interests, mut has_queues, mut is_any_open) = (vec![own, Interest::Pulls(id)], false, false);
+        // An assignment sets a member apart even while the group goes by key, since that can change.
+        if pool.is_some() && !group.has_queues(round.member) {
+            return Waiting { interests: anything().chain([own]).collect(), pool, other_parts: 0 };
+        }
+        let (mut interests, mut is_any_open) = (vec![own, Interest::Pulls(id)], false);
         for &topic in topics {
             let (before, found) = (interests.len(), &self.state.topics[&topic]);
             for lane in found.queue_ids(topic).map(|queue| LaneId { group: id, queue }) {
                 let stake = self.stake(lane, round);
-                // An assignment sets a member apart even while the group goes by key, since that can change.
-                has_queues |= stake == Stake::Own || group.assignees.get(&lane.queue) == Some(&round.member);
                 is_any_open |= stake == Stake::Open;
                 interests.extend((stake != Stake::None).then_some(Interest::Queue(lane.queue)));
             }
             if interests.len() - before == found.queues.len() {
                 interests.splice(before.., [Interest::Topic(topic)]);
             }
-        }
-        if pool.is_some() && !has_queues {
-            return Waiting { interests: anything().chain([own]).collect(), pool };
         }
         interests.extend(is_any_open.then_some(Interest::Group(id)));
         interests.into()

@@ -9,18 +9,18 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
     model::{
-        MessageModel, Millis, Offset, Ordering, Outcome, Refusal,
+        KeyId, MessageModel, Millis, Offset, Ordering, Outcome, Refusal,
         RefusalKind::{Busy, Stale},
         TagFilter, Token, limits, names,
     },
     shard::{
-        Change, Result, Turn,
+        Change, Result, TURN_BUDGET, Turn,
         catalog::{implicit_group, own_config},
         failures::attempts::Failed,
         state::{
             footprint::{GROUP_BYTES, MEMBER_BYTES, subscription_bytes},
             group::{GroupId, Member, MemberId, Role, own_group_name},
-            lane::LaneId,
+            lane::{LaneId, Out},
         },
     },
     wire::native::{Join, Joined, Leave, Renew, Subscription, Take},
@@ -178,13 +178,12 @@ impl Turn<'_> {
         let config = self.state.groups[&self.state.head_of(group)].config.clone();
         let id =
             self.put_member(group, Member { name: request.member, role, address, subscriptions, lease: config.lease });
-        let kept = self.free_grants(group, id, |token| !holding.contains(&token));
+        self.prolong(group, id);
+        let kept = self.free_grants(group, id, &holding)?;
         self.live.last_session += 1;
         // Only the member knows its instance, so another cannot guess its session.
         let session = xxh3_64_with_seed(&self.live.last_session.to_le_bytes(), request.instance).max(1);
         let live = self.state.group_mut(group).live_member(id);
-        // The member may still be acting on an earlier, longer lease if this reply is lost.
-        live.expires_at = live.expires_at.max(self.now.steady + config.lease);
         (live.session, live.served_at) = (session, self.now.steady);
         (live.recalled, live.revoked) = (Vec::new(), Vec::new());
         self.wake(group);
@@ -201,41 +200,43 @@ impl Turn<'_> {
         self.state.group_mut(group).live_member(id).revoked.push(delivery);
     }
 
-    /// The lanes in which a session or pop consumer may have a lease or keys.
-    fn lanes_with_grants(&self, group: GroupId, member: MemberId) -> Vec<LaneId> {
+    /// The keys that are out with a session or pop consumer.
+    fn keys_of(&self, group: GroupId, member: MemberId) -> Vec<(LaneId, KeyId, Out)> {
         let found = &self.state.groups[&group];
-        match found.members[&member].role {
-            Role::Session { .. } => self.state.lanes_of(group),
-            _ if found.keys_out.get(&member).is_some_and(|out| *out > 0) => self.state.busy_lanes_of(group),
-            _ => Vec::new(),
-        }
+        let lanes = found.busy_lanes().take_while(|_| found.keys_out.get(&member).is_some_and(|out| *out > 0));
+        let keys =
+            lanes.flat_map(|(queue, lane)| lane.keys_out().map(move |(key, out)| (LaneId { group, queue }, key, *out)));
+        keys.filter(|(.., out)| out.member == member).collect()
     }
 
-    /// Frees a member's grants at no cost in attempts. Returns the tokens of the rest, whose runs end here.
-    fn free_grants(&mut self, group: GroupId, member: MemberId, free: impl Fn(Token) -> bool) -> BTreeSet<Token> {
-        let mut kept = BTreeSet::new();
-        for id in self.lanes_with_grants(group, member) {
-            let lane = self.state.lane(id);
-            let keys: Vec<_> =
-                lane.keys_out().filter(|(_, out)| out.member == member).map(|(key, out)| (key, *out)).collect();
-            match lane.lease.filter(|lease| lease.member == member) {
-                Some(lease) if free(lease.token) => self.emit(Change::Released(id, true)),
-                Some(lease) => {
-                    let live = self.state.live_lane(id);
-                    (live.run, live.recalled) = (None, false);
-                    kept.insert(lease.token);
-                }
-                None => {}
+    /// Ends a member's session, and frees its grants at no cost in attempts, except those that it is `holding`. Returns the
+    /// tokens of the rest, whose runs end here.
+    fn free_grants(&mut self, group: GroupId, member: MemberId, holding: &BTreeSet<Token>) -> Result<BTreeSet<Token>> {
+        // This may take several turns, and the member must neither renew nor be granted anything between them.
+        self.state.group_mut(group).live_member(member).session = 0;
+        loop {
+            let leases = self.state.groups[&group].leases_of(member).filter(|(token, _)| !holding.contains(token));
+            let freed: Vec<_> = leases.map(|(_, queue)| LaneId { group, queue }).take(TURN_BUDGET).collect();
+            freed.iter().for_each(|id| self.emit(Change::Released(*id, true)));
+            if freed.len() < TURN_BUDGET {
+                break;
             }
-            for (key, out) in keys {
-                if free(out.token) {
-                    self.take_back(id, key);
-                } else {
-                    kept.insert(out.token);
-                }
+            self.log.give_way()?;
+        }
+        let mut kept = BTreeSet::new();
+        for (token, queue) in self.state.groups[&group].leases_of(member).collect::<Vec<_>>() {
+            let live = self.state.live_lane(LaneId { group, queue });
+            (live.run, live.recalled) = (None, false);
+            kept.insert(token);
+        }
+        for (id, key, out) in self.keys_of(group, member) {
+            if holding.contains(&out.token) {
+                kept.insert(out.token);
+            } else {
+                self.take_back(id, key);
             }
         }
-        kept
+        Ok(kept)
     }
 
     /// Finds or adds the pop consumer that makes `request`, and renews it.
@@ -283,6 +284,7 @@ impl Turn<'_> {
         Ok((group, id))
     }
 
+    /// It never shortens a lease, since the member may still be acting on an earlier and longer one.
     pub(in crate::shard) fn prolong(&mut self, group: GroupId, id: MemberId) {
         let group = self.state.group_mut(group);
         let until = self.now.steady + group.members[&id].lease;
@@ -317,14 +319,15 @@ impl Turn<'_> {
             Role::Stock(_) => false,
         };
         if leaves {
-            self.free_grants(group, id, |_| true);
+            self.free_grants(group, id, &BTreeSet::new())?;
             self.emit(Change::MemberGone { group, id, at: self.now.time });
         }
         Ok(())
     }
 
-    /// Ends the leases, holds and memberships whose time is up, and wakes those who wait for a retry.
-    pub(in crate::shard) fn expire(&mut self, id: GroupId) {
+    /// Ends the leases, holds and memberships whose time is up, and wakes those who wait for a retry. It begins no
+    /// further one of them once the leader's count of changes has reached `stop_at`.
+    pub(in crate::shard) fn expire(&mut self, id: GroupId, stop_at: u64) {
         let (now, group) = (self.now, &self.state.groups[&id]);
         let (mut overdue, mut leased, mut due) = (Vec::new(), Vec::new(), false);
         for (queue, lane) in group.busy_lanes() {
@@ -347,13 +350,22 @@ impl Turn<'_> {
             self.wake(id);
         }
         for (lane, key, offset) in overdue {
+            if self.live.version.flow >= stop_at {
+                break;
+            }
             let error = "the delivery was neither settled nor extended in time".into();
             self.timed_work(|turn| turn.conclude(lane, key, offset, Outcome::Retry { after: Some(0), error }));
         }
         leased.into_iter().for_each(|lane| self.watch_stock_holder(lane));
-        silent.into_iter().for_each(|member| _ = self.timed_work(|turn| turn.expire_member(id, member)));
+        for member in silent {
+            if self.live.version.flow >= stop_at {
+                break;
+            }
+            self.timed_work(|turn| turn.expire_member(id, member));
+        }
     }
 
+    /// A member with very many leases loses them over several ticks.
     fn expire_member(&mut self, group: GroupId, member: MemberId) -> Result<()> {
         let found = &self.state.groups[&group];
         let keys_out = found.keys_out.get(&member).copied().unwrap_or(0);
@@ -367,34 +379,27 @@ impl Turn<'_> {
             Role::Pop { renews: false } if keys_out > 0 => return Ok(()),
             Role::Pop { .. } | Role::Session { .. } => {}
         }
-        // Blame depends on how many messages the member had, so they are all charged in one go.
-        let lanes = self.lanes_with_grants(group, member);
-        let failing = lanes.iter().flat_map(|&LaneId { queue, .. }| {
-            let lane = &found.lanes[&queue];
-            let run = lane.live.run.as_ref().filter(|_| lane.holder() == Some(member));
-            let keys = lane.keys_out().filter(|(_, out)| out.member == member).map(|(_, out)| out.offset);
-            let running = run.and_then(|run| Some(run.unsettled.front()?.0));
-            keys.chain(running).map(move |offset| (LaneId { group, queue }, offset, false))
-        });
+        // Blame depends on how many messages the member had, so its keys are all charged in one go.
+        let keys = self.keys_of(group, member);
+        let leased: Vec<_> =
+            found.leases_of(member).map(|(_, queue)| LaneId { group, queue }).take(TURN_BUDGET).collect();
+        let running = |id: &LaneId| Some((*id, self.state.lane(*id).live.run.as_ref()?.unsettled.front()?.0, false));
+        let failing = keys.iter().map(|(id, _, out)| (*id, out.offset, false)).chain(leased.iter().filter_map(running));
         self.need_for_failures(&failing.collect::<Vec<_>>())?;
         self.log.no_postponing();
-        let mut expired_leases = u64::from(keys_out > 0);
-        for id in lanes {
-            let lane = self.state.lane(id);
-            let keys: Vec<_> =
-                lane.keys_out().filter(|(_, out)| out.member == member).map(|(key, out)| (key, out.offset)).collect();
-            if lane.lease.is_some_and(|lease| lease.member == member) {
-                expired_leases += 1;
-                self.abandon_run(id)?;
-            }
-            for (key, offset) in keys {
-                self.fail(id, key, offset, Failed::Crash { alone: keys_out == 1 })?;
-            }
+        // If it comes back before it has lost them all, it must join again to learn which.
+        self.state.group_mut(group).live_member(member).session = 0;
+        let expired_leases = u64::from(keys_out > 0) + leased.len() as u64;
+        leased.into_iter().try_for_each(|id| self.abandon_run(id))?;
+        for (id, key, out) in keys {
+            self.fail(id, key, out.offset, Failed::Crash { alone: keys_out == 1 })?;
         }
         if expired_leases > 0 {
             self.emit(Change::Counted { group, failed_attempts: 0, expired_leases });
         }
-        self.emit(Change::MemberGone { group, id: member, at: self.now.time });
+        if !self.state.groups[&group].holds_a_lease(member) {
+            self.emit(Change::MemberGone { group, id: member, at: self.now.time });
+        }
         Ok(())
     }
 

@@ -1,13 +1,12 @@
 //! When a change of a group's ordering or message model takes effect.
 
 use crate::{
-    model::{GroupConfig, MessageModel, Millis, Ordering, QueueId},
+    model::{GroupConfig, MessageModel, Millis, Ordering, QueueId, Token},
     shard::{
         Change, Turn,
         state::{
-            group::{GroupId, Obstacle},
+            group::{GroupId, MemberId, Obstacle},
             lane::{Lane, LaneId},
-            shared::Shared,
         },
     },
 };
@@ -46,20 +45,21 @@ impl Turn<'_> {
         if (group.ordering == Ordering::None) == (group.config.ordering == Ordering::None) {
             return None;
         }
-        let counts = |&(&queue, lane): &(&QueueId, &Shared<Lane>)| {
+        let counts = |&(queue, lane): &(QueueId, &Lane)| {
             let in_use = lane.lease.is_some() || !lane.by_hold.out.is_empty();
             !self.is_retry_queue(queue) && (in_use || self.is_read(LaneId { group: id, queue }))
         };
-        let mut lanes = group.lanes.iter().filter(counts).map(|(_, lane)| lane);
+        let mut lanes = group.busy_lanes().filter(counts).map(|(_, lane)| lane);
         if lanes.clone().any(|lane| lane.by_hold.parked + lane.by_hold.exhausted > 0) {
             return Some(Obstacle::Parked);
         }
         if group.ordering == Ordering::None && self.has_retries(id) {
             return Some(Obstacle::Retries);
         }
-        let is_busy = lanes.any(|lane| {
-            !lane.open.is_empty() || lane.holder().is_some_and(|holder| group.members[&holder].stock().is_none())
-        });
+        let has_run = |((holder, _), queue): (&(MemberId, Token), &QueueId)| {
+            group.members[holder].stock().is_none() && !self.is_retry_queue(*queue)
+        };
+        let is_busy = lanes.any(|lane| !lane.open.is_empty()) || group.leases.iter().any(has_run);
         is_busy.then_some(Obstacle::Unsettled)
     }
 

@@ -12,12 +12,13 @@ use super::{
     Change, Result, SCAN_BUDGET, Skew, Turn,
     state::{
         footprint::lane_bytes,
+        group::GroupId,
         history::{Fate, Mark},
         lane::{Hold, LaneId, OpenKey},
     },
 };
 use crate::model::{
-    IndexEntry, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, Refusal, Start, TagFilter,
+    IndexEntry, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, Refusal, Start, TagFilter, TopicId,
 };
 
 /// How much one pick may take. It always takes one message if there is one.
@@ -317,13 +318,12 @@ impl Turn<'_> {
         }
     }
 
-    /// The group's lanes, begun or not, that a request names.
-    pub(super) fn named_lanes(
+    /// The topics that a request names, each with every group that has progress in it for `group`.
+    pub(super) fn named_topics(
         &self,
         group: &str,
         topic: Option<&str>,
-        queue: Option<QueueNumber>,
-    ) -> Result<Vec<LaneId>> {
+    ) -> Result<impl Iterator<Item = (GroupId, TopicId)> + use<'_>> {
         let head = self.state.group_id(group)?;
         let topics = &self.state.groups[&head].config.topics;
         if let Some(topic) = topic.filter(|topic| !topics.iter().any(|listed| listed == topic)) {
@@ -331,10 +331,14 @@ impl Turn<'_> {
             return Err(Refusal::invalid(format!("group {group} does not read topic {topic}; it reads {topics:?}")));
         }
         let topics = topics.iter().filter(|listed| topic.is_none_or(|topic| topic == *listed));
-        let queues: Vec<_> = topics.flat_map(|topic| self.state.queues_of(topic)).collect();
-        let queues = queues.into_iter().filter(|found| queue.is_none_or(|queue| queue == found.number));
+        let topics: Vec<_> = topics.filter_map(|topic| self.state.topic_ids.get(topic).copied()).collect();
         let readers =
             self.state.family(head).into_iter().filter(|id| self.state.groups[id].model == MessageModel::Clustering);
-        Ok(readers.flat_map(|group| queues.clone().map(move |queue| LaneId { group, queue })).collect())
+        Ok(readers.flat_map(move |group| topics.clone().into_iter().map(move |topic| (group, topic))))
+    }
+
+    /// Begun or not.
+    pub(super) fn lanes_in_topic(&self, (group, topic): (GroupId, TopicId)) -> impl Iterator<Item = LaneId> + use<> {
+        self.state.topics[&topic].queue_ids(topic).map(move |queue| LaneId { group, queue })
     }
 }

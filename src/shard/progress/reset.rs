@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::unit_of;
 use crate::{
-    model::{KeyId, Offset, Refusal, RefusalKind::Busy, Start},
+    model::{KeyId, Offset, Refusal, RefusalKind::Busy, Start, limits},
     shard::{
         Change, Result, Turn,
         state::{
@@ -41,7 +41,7 @@ impl Turn<'_> {
             Ok((Moved { topic, queue: lane.queue.number, from, to: target.first }, (lane, target)))
         };
         // Every lane is tried before any failure counts, so that what they need from the disk is fetched together.
-        let lanes = self.named_lanes(&request.group, request.topic.as_deref(), request.queue)?;
+        let lanes = self.lanes_to_reset(&request)?;
         let new = lanes.iter().filter(|lane| !self.is_begun(**lane));
         let bytes = new.map(|lane| lane_bytes(self.state.filter_of(*lane))).sum();
         self.check_memory("the group's progress in these queues", bytes)?;
@@ -54,6 +54,21 @@ impl Turn<'_> {
             self.restart_stock_holder(lane);
         }
         Ok(moves)
+    }
+
+    fn lanes_to_reset(&self, request: &Reset) -> Result<Vec<LaneId>> {
+        let lanes =
+            self.named_topics(&request.group, request.topic.as_deref())?.flat_map(|pair| self.lanes_in_topic(pair));
+        let mut lanes = lanes.filter(|lane| request.queue.is_none_or(|queue| queue == lane.queue.number));
+        let most = if request.topic.is_some() { usize::MAX } else { limits::RESET_QUEUES };
+        let named = lanes.by_ref().take(most).collect();
+        if lanes.next().is_some() {
+            return Err(Refusal::invalid(format!(
+                "group {} has progress in more than {most} queues of shard {}; reset it one topic at a time",
+                request.group, self.state.shard
+            )));
+        }
+        Ok(named)
     }
 
     pub(in crate::shard) fn target(&self, id: LaneId, to: Start) -> Result<Target> {

@@ -1,7 +1,5 @@
 //! Saying how topics and groups are doing.
 
-use rustc_hash::FxHashSet;
-
 use super::steps::Budget;
 use crate::{
     model::{
@@ -113,15 +111,7 @@ impl Turn<'_> {
             GroupCursor::Queue(lane) => (Vec::new(), None, lane),
         };
         let (mut queues, mut stuck) = (Vec::new(), Vec::new());
-        let mut lanes = self.named_lanes(&group.config.name, None, None).unwrap_or_default();
-        // Members that are away would only add lag that nobody can act on.
-        lanes.retain(|lane| lane.group == head || !self.state.groups[&lane.group].members.is_empty());
-        let retries = self
-            .state
-            .queues_of(&names::retry_topic(&group.config.name))
-            .filter(|queue| self.state.queue(*queue).end > 0);
-        lanes.extend(retries.map(|queue| LaneId { group: head, queue }));
-        for (at, &lane) in lanes.iter().enumerate().skip(first_lane) {
+        for (at, lane) in (first_lane..).zip(self.reported_lanes(head, first_lane)) {
             if budget.is_spent() {
                 next = next.or(Some(GroupCursor::Queue(at)));
                 break;
@@ -136,7 +126,7 @@ impl Turn<'_> {
         }
         stuck.sort_unstable_by_key(|stuck| (stuck.since, stuck.lane.queue, stuck.offset));
         keep_longest_stuck(&mut stuck, |stuck| (stuck.since, stuck.why));
-        budget.spend(4 + lanes.len() / 256 + stuck.len() * 16);
+        budget.spend(4 + stuck.len() * 16);
         budget.spend_on(&group.config.topics);
         let is_concurrent = |member: &Member| member.stock().is_some_and(|stock| stock.present && !stock.orderly);
         let keeps_none = !group.config.declared && !group.keeps_order() && group.members.values().any(is_concurrent);
@@ -158,6 +148,20 @@ impl Turn<'_> {
         (report, next)
     }
 
+    /// A group's lanes, begun or not, without the first `skipped`.
+    fn reported_lanes(&self, head: GroupId, mut skipped: usize) -> impl Iterator<Item = LaneId> {
+        let name = &self.state.groups[&head].config.name;
+        let pairs = self.named_topics(name, None).into_iter().flatten();
+        // Members that are away would only add lag that nobody can act on.
+        let pairs = pairs.filter(move |(group, _)| *group == head || !self.state.groups[group].members.is_empty());
+        let retries = self.state.queues_of(&names::retry_topic(name)).filter(|queue| self.state.queue(*queue).end > 0);
+        pairs.chain(retries.map(move |queue| (head, queue.topic))).flat_map(move |pair| {
+            let here = skipped.min(self.state.topics[&pair.1].queues.len());
+            skipped -= here;
+            self.lanes_in_topic(pair).skip(here)
+        })
+    }
+
     fn member_reports(
         &self,
         head: GroupId,
@@ -167,13 +171,11 @@ impl Turn<'_> {
         let mut reports = Vec::new();
         for id in self.state.family(head).into_iter().filter(|id| *id >= from.0) {
             let group = &self.state.groups[&id];
-            let leased = group.lanes.iter().filter_map(|(queue, lane)| Some((*queue, lane.holder()?)));
-            let holders = leased.filter(|(queue, _)| !self.is_retry_queue(*queue)).map(|(_, holder)| holder).collect();
             for &member in group.members.range(if id == from.0 { from.1 } else { MemberId(0) }..).map(|(id, _)| id) {
                 if budget.is_spent() {
                     return (reports, Some(GroupCursor::Member(id.0, member.0)));
                 }
-                let Some(report) = self.member_report(id, member, &holders) else { continue };
+                let Some(report) = self.member_report(id, member) else { continue };
                 let subscriptions = report.subscriptions.iter().flat_map(|each| [&each.topic, &each.filter]);
                 budget.spend_on(subscriptions.chain([&report.name]));
                 reports.push(report);
@@ -182,8 +184,8 @@ impl Turn<'_> {
         (reports, None)
     }
 
-    /// `None` for a member that is absent or refused. `holders` are those that lease one of the group's queues.
-    fn member_report(&self, group_id: GroupId, id: MemberId, holders: &FxHashSet<MemberId>) -> Option<MemberReport> {
+    /// `None` for a member that is absent or refused.
+    fn member_report(&self, group_id: GroupId, id: MemberId) -> Option<MemberReport> {
         let group = &self.state.groups[&group_id];
         let member = &group.members[&id];
         if !member.is_present() || self.stock_obstacle(group_id, id).is_some() || self.is_shut_out(group_id, id) {
@@ -193,6 +195,7 @@ impl Turn<'_> {
             |(topic, filter): (&String, &TagFilter)| Subscription { topic: topic.clone(), filter: filter.to_string() };
         let served = group.live.members.get(&id).is_some_and(|live| live.served_at + IDLE_AFTER > self.now.steady);
         let unfenced = member.stock().is_some_and(|stock| !stock.orderly || stock.broadcasting);
+        let holds = group.leases_of(id).any(|(_, queue)| !self.is_retry_queue(queue));
         Some(MemberReport {
             name: member.name.clone(),
             kind: match member.role {
@@ -202,7 +205,7 @@ impl Turn<'_> {
             },
             address: member.address.to_string(),
             subscriptions: member.subscriptions.iter().map(subscription).collect(),
-            idle: !(holders.contains(&id) || served || unfenced || group.keys_out.get(&id).is_some_and(|out| *out > 0)),
+            idle: !(holds || served || unfenced || group.keys_out.get(&id).is_some_and(|out| *out > 0)),
         })
     }
 

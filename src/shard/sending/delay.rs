@@ -7,7 +7,7 @@ use crate::{
         Message, Millis, Offset, Placement, QueueId, QueueNumber, Refusal, RefusalKind::Conflict, Span, TopicConfig,
         TopicId, limits, names, properties,
     },
-    shard::{Change, Result, Turn, Wanted, progress::Allowance},
+    shard::{Change, Result, Turn, progress::Allowance},
 };
 
 const SECOND: Millis = 1_000;
@@ -135,14 +135,12 @@ impl Turn<'_> {
             let goes = entry.traits.stored_at < due_before && !left.is_spent();
             if goes {
                 left.spend(entry);
-                due.push(offset);
+                due.push((offset, *entry));
                 bytes += u64::from(entry.size);
             }
             goes
         })?;
-        self.log.need(due.iter().map(|offset| Wanted::Message(queue, *offset)))?;
-        let due = due.into_iter().map(|offset| self.log.read(queue, offset)).collect::<Result<Vec<_>>>()?;
-        due.into_iter().for_each(|(_, stored)| self.step(stored.message));
+        self.log.read_all(queue, &due)?.into_iter().for_each(|stored| self.step(stored.message));
         self.emit(Change::Trimmed { queue, start, bytes, dropped: 0 });
         *allowance = left;
         Ok(())

@@ -47,7 +47,7 @@ impl State {
             Change::MemberGone { group, id, at } => self.edit_group(group, |group| group.remove_member(id, at)),
             Change::Assigned(lane, member) => {
                 self.index_user(lane);
-                self.edit_group(lane.group, |group| group.assignees.insert(lane.queue, member));
+                self.edit_group(lane.group, |group| group.assign(lane.queue, Some(member)));
             }
             Change::Counted { group, failed_attempts, expired_leases } => {
                 let totals = &mut self.group_mut(group).totals;
@@ -145,7 +145,7 @@ impl State {
             filters.entry(name.clone()).and_modify(|filter| *filter = GroupFilter::Proposed(filter.tags().clone()));
         }
         for group in self.users_of(id).collect::<Vec<_>>() {
-            self.edit_group(group, |group| group.forget_topic(id));
+            self.edit_group(group, |group| topic.queue_ids(id).for_each(|queue| group.forget_queue(queue)));
         }
         self.users.remove(&id);
     }

@@ -11,13 +11,11 @@ use rustc_hash::FxHashMap;
 use super::{
     filter::FilterUse,
     footprint::{Footprint, config_bytes},
-    lane::{Lane, OpenKey},
+    lane::{Lane, Lease, OpenKey},
     shared::Shared,
 };
 use crate::{
-    model::{
-        GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, TagFilter, Token, TopicId,
-    },
+    model::{GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, TagFilter, Token},
     shard::{
         Steady,
         stock::{LiveStock, SILENCE_LIMIT, Stock},
@@ -56,6 +54,10 @@ pub(in crate::shard) struct Group {
     pub stock_ids: FxHashMap<SocketAddr, MemberId>,
     /// How many keys are out with each member.
     pub keys_out: FxHashMap<MemberId, u32>,
+    /// How many queues are assigned to each member.
+    pub assigned: FxHashMap<MemberId, u32>,
+    /// Each member's leases, with their queues.
+    pub leases: BTreeMap<(MemberId, Token), QueueId>,
     /// The lanes that have open keys or a stock holder. Time alone changes no other.
     pub busy: BTreeSet<QueueId>,
     /// The memory that its settings, members and lanes take.
@@ -122,8 +124,10 @@ pub(in crate::shard) struct LiveMember {
     pub session: u64,
     /// When it was last given a key.
     pub served_at: Steady,
-    /// The place in its list of queues at which its next request begins, so that each queue gets a turn.
-    pub rotation: usize,
+    /// Which part of its topics its next turn looks at.
+    pub part: usize,
+    /// For each part, the queue at which the next look begins, so that each queue comes first in turn.
+    pub rotations: Vec<usize>,
     /// Tokens to name in its next `Received`.
     pub recalled: Vec<Token>,
     pub revoked: Vec<(Token, Offset)>,
@@ -201,6 +205,8 @@ impl Group {
             member_ids: BTreeMap::new(),
             stock_ids: FxHashMap::default(),
             keys_out: FxHashMap::default(),
+            assigned: FxHashMap::default(),
+            leases: BTreeMap::new(),
             busy: BTreeSet::new(),
             parts: Footprint::of(config_bytes(config)),
             live: LiveGroup::default(),
@@ -212,15 +218,14 @@ impl Group {
             self.index_member(id, &member);
             self.members.insert(id, member);
         }
-        self.recount();
-    }
-
-    fn recount(&mut self) {
         let parts =
             self.members.values().map(Member::footprint).chain(self.lanes.values().map(|lane| lane.footprint()));
         self.parts = parts.fold(Footprint::of(config_bytes(&self.config)), Add::add);
         self.busy =
             self.lanes.iter().filter(|(_, lane)| is_busy(lane, &self.members)).map(|(queue, _)| *queue).collect();
+        self.leases = self.lanes.iter().filter_map(|(queue, lane)| Some((lease_key(lane.lease?), *queue))).collect();
+        self.assigned.clear();
+        self.assignees.values().for_each(|member| *self.assigned.entry(*member).or_default() += 1);
         self.keys_out.clear();
         for (_, out) in self.lanes.values().flat_map(|lane| lane.keys_out()) {
             *self.keys_out.entry(out.member).or_default() += 1;
@@ -280,9 +285,13 @@ impl Group {
         self.ordering != Ordering::None && (self.config.declared || self.members.iter().any(orderly))
     }
 
-    /// For a stock member.
+    /// The queues that a member leases, with their tokens.
+    pub fn leases_of(&self, member: MemberId) -> impl Iterator<Item = (Token, QueueId)> + Clone {
+        self.leases.range((member, 0)..=(member, Token::MAX)).map(|((_, token), queue)| (*token, *queue))
+    }
+
     pub fn holds_a_lease(&self, member: MemberId) -> bool {
-        self.busy_lanes().any(|(_, lane)| lane.holder() == Some(member))
+        self.leases_of(member).next().is_some()
     }
 
     /// Whether a member is there, or may still be working on something.
@@ -302,7 +311,7 @@ impl Group {
         self.unindex_member(id);
         self.index_member(id, &member);
         if self.members.get(&id).is_some_and(|old| old.subscriptions != member.subscriptions) {
-            self.assignees.retain(|_, assignee| *assignee != id);
+            self.unassign_all(id);
         }
         self.parts += member.footprint();
         if let Some(old) = self.members.insert(id, member) {
@@ -316,7 +325,7 @@ impl Group {
         self.parts -= member.footprint();
         self.live.members.remove(&id);
         self.keys_out.remove(&id);
-        self.assignees.retain(|_, assignee| *assignee != id);
+        self.unassign_all(id);
         self.last_left_at = at;
         let is_read = |lane: &Lane| lane.in_step.contains(&id) || lane.live.readers.contains_key(&id);
         let lanes = member.stock().into_iter().flat_map(|_| &self.lanes);
@@ -326,6 +335,27 @@ impl Group {
                 lane.live.if_set().and_then(|live| live.readers.remove(&id));
             });
         }
+    }
+
+    pub fn assign(&mut self, queue: QueueId, member: Option<MemberId>) {
+        if let Some(old) = self.assignees.remove(&queue) {
+            self.assigned.entry(old).and_modify(|count| *count -= 1);
+        }
+        if let Some(member) = member {
+            self.assignees.insert(queue, member);
+            *self.assigned.entry(member).or_default() += 1;
+        }
+    }
+
+    fn unassign_all(&mut self, member: MemberId) {
+        if self.assigned.remove(&member).is_some_and(|count| count > 0) {
+            self.assignees.retain(|_, assignee| *assignee != member);
+        }
+    }
+
+    /// Whether a member leases a queue, or is assigned one.
+    pub fn has_queues(&self, member: MemberId) -> bool {
+        self.holds_a_lease(member) || self.assigned.get(&member).is_some_and(|count| *count > 0)
     }
 
     fn index_member(&mut self, id: MemberId, member: &Member) {
@@ -346,11 +376,15 @@ impl Group {
     /// Edits a lane, which it begins if need be. Every logged change to a lane must go through here.
     pub fn edit_lane<T>(&mut self, queue: QueueId, edit: impl FnOnce(&mut Lane) -> T) -> T {
         let lane = &mut **self.lanes.entry(queue).and_modify(|lane| self.parts -= lane.footprint()).or_default();
-        let before = (lane.open.is_empty(), lane.holder());
+        let (had_no_keys, lease) = (lane.open.is_empty(), lane.lease);
         let edited = edit(lane);
         lane.free_unused();
         self.parts += lane.footprint();
-        if before != (lane.open.is_empty(), lane.holder()) {
+        if lease != lane.lease {
+            lease.and_then(|lease| self.leases.remove(&lease_key(lease)));
+            self.leases.extend(lane.lease.map(|lease| (lease_key(lease), queue)));
+        }
+        if (had_no_keys, lease) != (lane.open.is_empty(), lane.lease) {
             _ = if is_busy(lane, &self.members) { self.busy.insert(queue) } else { self.busy.remove(&queue) };
         }
         edited
@@ -366,12 +400,22 @@ impl Group {
         }
     }
 
-    pub fn forget_topic(&mut self, topic: TopicId) {
-        self.lost_a_topic |= self.lanes.keys().any(|queue| queue.topic == topic);
-        self.lanes.retain(|queue, _| queue.topic != topic);
-        self.assignees.retain(|queue, _| queue.topic != topic);
-        self.recount();
+    /// Drops what it has of a deleted topic's queue.
+    pub fn forget_queue(&mut self, queue: QueueId) {
+        self.assign(queue, None);
+        let Some(lane) = self.lanes.remove(&queue) else { return };
+        self.lost_a_topic = true;
+        self.parts -= lane.footprint();
+        self.busy.remove(&queue);
+        lane.lease.and_then(|lease| self.leases.remove(&lease_key(lease)));
+        for (_, out) in lane.keys_out() {
+            self.keys_out.entry(out.member).and_modify(|count| *count -= 1);
+        }
     }
+}
+
+fn lease_key(lease: Lease) -> (MemberId, Token) {
+    (lease.member, lease.token)
 }
 
 fn is_busy(lane: &Lane, members: &BTreeMap<MemberId, Member>) -> bool {

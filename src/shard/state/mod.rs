@@ -157,7 +157,7 @@ impl State {
         restored.restore();
         assert_eq!(self.footprint, restored.footprint);
         for (id, group) in &self.groups {
-            assert_eq!(group.busy, restored.groups[id].busy);
+            assert_eq!((&group.busy, &group.leases), (&restored.groups[id].busy, &restored.groups[id].leases));
             assert!(group.lanes.keys().all(|queue| self.users[&queue.topic].contains(id)));
         }
     }

@@ -7,6 +7,12 @@ use std::ops::{Deref, DerefMut};
 // Unlike the standard one, this finds that it is the only owner without an atomic write. Each message needs that.
 use triomphe::Arc;
 
+#[cfg(test)]
+thread_local! {
+    /// Counts each look at a topic, a group or a lane, which is how tests measure a turn's work.
+    pub static LOOKS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
 /// A value that is copied on write.
 #[derive(Debug, Default)]
 pub struct Shared<T>(Arc<T>);
@@ -27,6 +33,8 @@ impl<T> Deref for Shared<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
+        #[cfg(test)]
+        LOOKS.set(LOOKS.get() + 1);
         &self.0
     }
 }

@@ -132,12 +132,24 @@ fn a_tick_sees_to_some_of_many_groups_and_a_few_ticks_to_all() {
     }
     shard.now = Now { wall: shard.now.wall + 60_000, steady: shard.now.steady + 60_000 };
     let members = |shard: &Shard| shard.log.follower.groups.values().map(|group| group.members.len()).sum::<usize>();
-    for _ in 0..10 {
+    for _ in 0..15 {
         let before = members(&shard);
         shard.turn().tick();
         assert!(before - members(&shard) <= 128);
     }
     assert_eq!(members(&shard), 0);
+}
+
+#[test]
+fn deliveries_whose_time_runs_out_together_are_taken_back_over_several_ticks() {
+    let mut shard = Shard::with_group(|group| group.ordering = Ordering::Key);
+    (0..2_000).for_each(|key| drop(shard.turn().send(TOPIC, None, &[(0, message(&key.to_string(), "x"))]).unwrap()));
+    let mut requests = 1..;
+    while !shard.take("worker", "*", 1_000, requests.next().unwrap()).is_empty() {}
+    shard.wait(2_000);
+    assert!((1..=256).contains(&shard.group().totals.failed_attempts));
+    (0..20).for_each(|_| shard.wait(50));
+    assert_eq!(shard.group().totals.failed_attempts, 2_000);
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod memory;
 mod model;
 mod pop_consumers;
 mod sends;
+mod wide_groups;
 
 use std::{cell::Cell, collections::BTreeMap, net::SocketAddr, ops::Range};
 
@@ -94,7 +95,7 @@ impl Log for MemoryLog {
     }
 
     fn is_in_memory(&self, wanted: &Wanted) -> bool {
-        !(self.messages_are_cold && matches!(wanted, Wanted::Message(..)))
+        !(self.messages_are_cold && matches!(wanted, Wanted::Message(..) | Wanted::Messages(..)))
     }
 }
 
@@ -130,6 +131,18 @@ impl Turn<'_> {
             self.standings_in(group, queue, entries)?.add_to(&mut found);
         }
         Ok(found)
+    }
+
+    fn in_all_parts(&mut self, hand: impl Fn(&mut Self) -> Result<Dispatched>) -> Result<Dispatched> {
+        let mut handed = hand(self)?;
+        for _ in 0..handed.waiting.other_parts {
+            if handed.is_empty() {
+                let interests = handed.waiting.interests;
+                handed = hand(self)?;
+                handed.waiting.interests.extend(interests);
+            }
+        }
+        Ok(handed)
     }
 
     fn read_letters(&self, page: &LetterPage) -> Result<Vec<Stored>> {
@@ -253,7 +266,7 @@ impl Shard {
     fn poll(&mut self, hand: impl Fn(&mut Turn<'_>) -> Result<Dispatched>) -> Result<(Vec<Got>, Vec<Token>)> {
         loop {
             let mut turn = self.turn();
-            let handed = hand(&mut turn)?;
+            let handed = turn.in_all_parts(&hand)?;
             if turn.effects.unfinished && handed.handouts.is_empty() && handed.recalled.is_empty() {
                 continue;
             }

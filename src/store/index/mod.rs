@@ -26,7 +26,7 @@ use super::{
     disk::{self, Named, Read},
     file_header::{self, FileHeader, Kind},
 };
-use crate::model::{IndexEntry, Offset, Position, QueueId, Stamp, TopicId};
+use crate::model::{IndexEntry, Offset, Position, QueueId, QueueNumber, Stamp, TopicId, limits::QUEUES_PER_TOPIC};
 
 /// A file that is being made to replace another.
 pub(super) const UNFINISHED: &str = "index/thin.tmp";
@@ -68,8 +68,10 @@ pub struct Appender<'a>(parking_lot::MutexGuard<'a, State>);
 impl Appender<'_> {
     /// Forgets a deleted topic's queues. Their files go when space is next reclaimed.
     pub fn forget(&mut self, topic: TopicId) {
-        self.0.queues.retain(|queue, _| queue.topic != topic);
-        self.0.waiting = self.0.queues.values().map(|queue| queue.waiting.len()).sum();
+        for number in 0..QUEUES_PER_TOPIC as QueueNumber {
+            let forgotten = self.0.queues.remove(&QueueId { topic, number });
+            self.0.waiting -= forgotten.map_or(0, |queue| queue.waiting.len());
+        }
     }
 
     pub fn push(&mut self, stamp: &Stamp, position: Position, size: usize) {

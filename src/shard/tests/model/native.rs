@@ -44,7 +44,7 @@ fn read(turn: &Turn<'_>, world: &World, handed: Dispatched) -> Work {
 
 async fn hand_out(session: &Session, hand: impl Fn(&mut Turn<'_>) -> Result<Dispatched>) -> Option<Result<Work>> {
     let attempt = |turn: &mut Turn<'_>, is_unprompted: bool| {
-        let handed = hand(turn);
+        let handed = turn.in_all_parts(&hand);
         if let Ok(handed) = &handed
             && is_unprompted
         {
