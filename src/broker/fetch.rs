@@ -112,6 +112,9 @@ impl Fetcher {
 
     /// Starts at once. `None` if nothing is wanted.
     pub fn fetch(self: &Arc<Self>, wanted: Vec<Wanted>) -> Option<Fetch> {
+        if wanted == [Wanted::NextTurn] {
+            return Some(Box::pin(tokio::task::yield_now()));
+        }
         (!wanted.is_empty()).then(|| {
             let fetcher = self.clone();
             Box::pin(self.host.run_on(Thread::LowPriority, move || fetcher.read(wanted))) as Fetch

@@ -97,7 +97,15 @@ impl Admin {
         }
         let mut moves = Vec::new();
         for topic in self.ask(shard, &FindGroup { group: request.group.clone() }).await?.topics {
-            moves.extend(self.ask(shard, &Reset { topic: Some(topic), ..request.clone() }).await?);
+            let moved = self.ask(shard, &Reset { topic: Some(topic.clone()), ..request.clone() }).await;
+            moves.extend(moved.map_err(|mut error| {
+                let (CallError::Refused(Refusal { text, .. }) | CallError::Unreachable(text)) = &mut error;
+                *text = format!(
+                    "on shard {shard} the reset stopped at topic {topic}, and only the topics that the group lists \
+                     before it are reset: {text}"
+                );
+                error
+            })?);
         }
         Ok(moves)
     }

@@ -200,7 +200,8 @@ impl Turn<'_> {
             let topics: Vec<_> = topics.iter().map(|(id, _)| *id).collect();
             dispatched.waiting = Waiting { other_parts: part_count - 1, ..self.waiting(id, &round, &topics) };
         }
-        failure.filter(|_| dispatched.is_empty()).map_or(Ok(dispatched), Err)
+        // An error would end the request before it has looked at its other parts. The store reports the damage.
+        failure.filter(|_| dispatched.is_empty() && (part_count == 1 || is_postponed)).map_or(Ok(dispatched), Err)
     }
 
     /// Splits a request's topics into parts that each fit in a turn. There is always one, and a pop consumer has no more,

@@ -397,7 +397,11 @@ impl Turn<'_> {
         if expired_leases > 0 {
             self.emit(Change::Counted { group, failed_attempts: 0, expired_leases });
         }
-        if !self.state.groups[&group].holds_a_lease(member) {
+        let found = &self.state.groups[&group];
+        if found.holds_a_lease(member) {
+            // Without subscriptions it has no assignments, so others can take each queue as soon as it is free.
+            self.put_member(group, Member { subscriptions: BTreeMap::new(), ..found.members[&member].clone() });
+        } else {
             self.emit(Change::MemberGone { group, id: member, at: self.now.time });
         }
         Ok(())

@@ -19,7 +19,7 @@ const LANE_BYTES: u64 = 448;
 /// What the leader keeps for a stock member that reads a queue.
 const READER_BYTES: u64 = 768;
 const MARK_BYTES: u64 = 256;
-/// An assignment, or the note that a key's dead letters are resolved.
+/// An assignment, a lease, or the note that a key's dead letters are resolved.
 const ENTRY_BYTES: u64 = 64;
 const TOPIC_BYTES: u64 = 2_048;
 /// With its place in the index and in a checkpoint.
@@ -123,6 +123,7 @@ impl Lane {
 
 impl Group {
     pub fn footprint(&self) -> Footprint {
-        self.parts + Footprint::of((self.assignees.len() + self.letters.by_key.len()) as u64 * ENTRY_BYTES)
+        let entries = self.assignees.len() + self.leases.len() + self.letters.by_key.len();
+        self.parts + Footprint::of(entries as u64 * ENTRY_BYTES)
     }
 }

@@ -5,7 +5,7 @@ use crate::{
     model::{Start, limits},
     shard::state::shared::LOOKS,
     wire::{
-        admin::{DeleteTopic, Reset},
+        admin::{Assign, Assignment, DeleteTopic, Reset},
         native::{Leave, Renew},
         report::ReportCursor,
     },
@@ -118,6 +118,17 @@ fn a_silent_member_loses_its_leases_over_several_ticks_and_cannot_renew_between_
     (0..QUEUES / TURN_BUDGET).for_each(|_| shard.in_small_turns(|turn| turn.tick()));
     let group = shard.group();
     assert_eq!((shard.leases(), group.members.len(), group.totals.expired_leases), (0, 0, QUEUES as u64));
+}
+
+#[test]
+fn a_queue_that_a_silent_member_has_lost_is_no_longer_assigned_to_it() {
+    let (mut shard, _) = Shard::wide();
+    let assignments = topics().map(|topic| Assignment { topic, queue: 0, member: MEMBER.into() }).collect();
+    shard.turn().assign(Assign { group: GROUP.into(), assignments }).unwrap();
+    let assigned = |shard: &mut Shard| shard.group().queues.iter().filter(|queue| queue.assignee.is_some()).count();
+    assert_eq!(assigned(&mut shard), TOPICS);
+    shard.wait(60_000);
+    assert_eq!((assigned(&mut shard), shard.leases()), (0, QUEUES - TURN_BUDGET));
 }
 
 #[test]
