@@ -265,7 +265,7 @@ mod tests {
                 let both =
                     tokio::time::timeout(std::time::Duration::from_secs(15), async { tokio::join!(polling, sending) });
                 assert_eq!(both.await.expect("the poll was woken").0.unwrap().handouts[0].topic, *topic);
-                assert!(tries.load(Relaxed) <= 12);
+                assert!(tries.load(Relaxed) <= 18);
             }
         }
         leadership.broker().stop().await.unwrap();

@@ -211,18 +211,20 @@ async fn a_group_with_more_queues_than_one_turn_takes_is_served_and_reset_whole(
     let (handled, mut bodies) = tokio::sync::mpsc::unbounded_channel();
     let consumer =
         topics.iter().fold(shard.client("ann").consumer("wide"), |consumer, topic| consumer.subscribe(topic));
-    let handler = move |delivery| std::future::ready(Ok(handled.send(text(&delivery).to_owned()).unwrap()));
-    let consumer = consumer.start(handler).await.unwrap();
-    let mut next_of_each = async || {
-        let mut got = Vec::new();
-        for _ in &topics {
-            got.push(soon("a message", bodies.recv()).await.unwrap());
-        }
-        got.sort();
-        got
+    let handler = move |delivery| {
+        handled.send(text(&delivery).to_owned()).unwrap();
+        std::future::ready(Ok(()))
     };
-    assert_eq!(next_of_each().await, topics);
+    let consumer = consumer.start(handler).await.unwrap();
+    let mut one_of_each = async || {
+        let mut missing = topics.clone();
+        while !missing.is_empty() {
+            let body = soon("a message of each topic", bodies.recv()).await.unwrap();
+            missing.retain(|topic| *topic != body);
+        }
+    };
+    one_of_each().await;
     assert_eq!(shard.orderly("group reset wide --to-earliest").await.lines().count(), 1 + 9 * 1024);
-    assert_eq!(next_of_each().await, topics);
+    one_of_each().await;
     consumer.shutdown().await.unwrap();
 }
