@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use orderlymq::{
     client::{Failure, Message},
-    model::{GroupConfig, TopicConfig},
+    model::{GroupConfig, Ordering, TopicConfig},
 };
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
@@ -192,6 +192,14 @@ async fn bench_counts_every_message_over_both_kinds_of_request() {
         let counts: Vec<_> = figures.iter().map(|figures| json!([figures["work"], figures["messages"]])).collect();
         assert_eq!(counts, [json!(["send", 1000]), json!(["consume", 1000])]);
     }
+}
+
+#[tokio::test]
+async fn bench_can_have_the_broker_delay_its_messages() {
+    let shard = Shard::lone(4, GroupConfig { ordering: Ordering::None, ..group() }).await;
+    let run = format!("send --topic {TOPIC} --messages 100 --delay 1h --stock {}", shard.address(0));
+    assert_eq!(objects(&shard.orderly(&format!("bench {run} --output json")).await)[0]["messages"], 100);
+    assert!(shard.group().await.queues.iter().all(|queue| queue.lag == 0));
 }
 
 #[tokio::test]
