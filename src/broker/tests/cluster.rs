@@ -6,14 +6,14 @@ use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream},
-    runtime::Handle,
     sync::{mpsc, watch},
     time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
+use super::machine::{Machine, TICK, advance_clock};
 use crate::{
-    broker::{Broker, Config, Leadership, OsHost, Peers, Role},
+    broker::{Broker, Config, Leadership, Peers, Role},
     model::{Message, TopicConfig},
     shard::Turn,
     store::{Store, simulated::SimulatedDisk},
@@ -24,7 +24,6 @@ pub const SEGMENT_BYTES: usize = 4096;
 /// As the time of a sync, one that ends only when that time is changed.
 pub const FOR_EVER: Duration = Duration::from_secs(86_400);
 const PATIENCE: Duration = Duration::from_secs(90);
-const TICK: Duration = Duration::from_millis(10);
 
 pub struct Cluster {
     pub replicas: Vec<Replica>,
@@ -44,33 +43,6 @@ struct Network {
     hosts: Mutex<BTreeMap<String, (Arc<Broker>, CancellationToken)>>,
 }
 
-/// Tokio does not advance a paused clock while blocking work runs, and here that work waits for the clock.
-async fn advance_clock() {
-    loop {
-        for _ in 0..3 {
-            std::thread::sleep(Duration::from_micros(20));
-            for _ in 0..4 {
-                tokio::task::yield_now().await;
-            }
-        }
-        tokio::time::advance(TICK).await;
-    }
-}
-
-/// A slow sync panics if it is made on the runtime's thread.
-fn slow_disk(seed: u64, sync_time: &watch::Sender<Duration>) -> SimulatedDisk {
-    let (disk, runtime, sync_time) = (SimulatedDisk::new(seed), Handle::current(), sync_time.subscribe());
-    let wait = move || {
-        let mut sync_time = sync_time.clone();
-        let time = *sync_time.borrow_and_update();
-        if !time.is_zero() {
-            runtime.block_on(async { drop(timeout(time, sync_time.changed()).await) });
-        }
-    };
-    disk.faults(|faults| faults.before_sync = Some(Arc::new(wait)));
-    disk
-}
-
 fn address(ordinal: usize) -> String {
     format!("{ordinal}:1")
 }
@@ -78,18 +50,22 @@ fn address(ordinal: usize) -> String {
 impl Cluster {
     /// Returns once every replica has opened its folder.
     pub async fn start(replicas: u8, sync_time: Duration, round_trip: Duration) -> Self {
-        let _clock = AbortOnDropHandle::new(tokio::spawn(advance_clock()));
+        let parts = |ordinal: u8| {
+            let (disk, sync_time) = (SimulatedDisk::new(ordinal.into()), watch::Sender::new(sync_time));
+            (ordinal, Machine::new(&disk, &sync_time), disk, sync_time)
+        };
+        let parts: Vec<_> = (0..replicas).map(parts).collect();
+        let machines = parts.iter().map(|(_, machine, ..)| machine.clone()).collect();
+        let _clock = AbortOnDropHandle::new(tokio::spawn(advance_clock(machines)));
         let network = Arc::new(Network { round_trip, hosts: Mutex::default() });
-        let start = async |ordinal: u8| {
+        let start = async |(ordinal, machine, disk, sync_time): (u8, Arc<Machine>, _, _)| {
             let dialer = Arc::new(Port { network: network.clone(), from: address(ordinal.into()) });
             let peers = Some(Peers { hosts: "{}".into(), port: 1, ordinal, replicas, dialer });
             let config = Config { peers, segment_bytes: Some(SEGMENT_BYTES as u64), ..Config::default() };
-            let sync_time = watch::Sender::new(sync_time);
-            let disk = slow_disk(ordinal.into(), &sync_time);
-            let broker = Broker::start(config, OsHost::with(Arc::new(disk.clone()))).await.unwrap();
+            let broker = Broker::start(config, machine).await.unwrap();
             Replica { broker, disk, sync_time }
         };
-        let cluster = Self { replicas: join_all((0..replicas).map(start)).await, network, _clock };
+        let cluster = Self { replicas: join_all(parts.into_iter().map(start)).await, network, _clock };
         (0..replicas.into()).for_each(|ordinal| cluster.reconnect(ordinal));
         cluster
     }
