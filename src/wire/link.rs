@@ -1,7 +1,10 @@
 //! A connection to one shard's leader that is opened on demand, and again after every failure.
 
 use std::{
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -20,6 +23,8 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(400);
 pub const SILENCE_LIMIT: Duration = Duration::from_millis(1500);
 /// A replica that has no leader for longer than an election is empty or cut off, and another may do better.
 const LEADERLESS_LIMIT: Duration = Duration::from_millis(2500);
+/// A Service may lead to that same replica again. So this many further dials are given up at once if they find no leader.
+const REDIALS: u32 = 8;
 /// Tries that time out make the next ones longer, up to this.
 const DIAL_TIMEOUT_MAX: Duration = Duration::from_secs(4);
 const RETRY_PAUSE: Duration = Duration::from_millis(40);
@@ -33,6 +38,8 @@ struct Shared {
     dialer: Arc<dyn Dialer>,
     credentials: Option<Credentials>,
     state: tokio::sync::Mutex<State>,
+    /// How many of the [`REDIALS`] are left.
+    redials: AtomicU32,
 }
 
 #[derive(Default)]
@@ -46,7 +53,14 @@ impl Link {
     /// `addresses` is the shard's stable address, or several of its replicas separated by `;` or `,`.
     pub fn new(addresses: &str, dialer: Arc<dyn Dialer>, credentials: Option<Credentials>) -> Self {
         let addresses = addresses.split([';', ',']).map(|address| address.trim().to_owned()).collect();
-        Self(Arc::new(Shared { id: random_id(), addresses, dialer, credentials, state: Default::default() }))
+        Self(Arc::new(Shared {
+            id: random_id(),
+            addresses,
+            dialer,
+            credentials,
+            state: Default::default(),
+            redials: AtomicU32::new(0),
+        }))
     }
 
     /// The open connection, or a new one. Keeps trying until `deadline`, unless the broker refuses us.
@@ -119,6 +133,11 @@ impl Link {
         };
         state.timeouts = 0;
         let mut open = greeted?;
+        let redials = self.0.redials.swap(0, Relaxed);
+        if open.1.leaderless && redials > 0 {
+            self.0.redials.store(redials - 1, Relaxed);
+            return Err(CallError::Unreachable("the shard has no leader".into()));
+        }
         // A replica relays, so the leader's own address is a shortcut that we can do without.
         if let Some(leader) = &open.1.leader_elsewhere
             && let Ok(Ok(direct)) = timeout(patience, self.0.greet(leader, generation)).await
@@ -157,6 +176,7 @@ async fn probe(link: Weak<Shared>, connection: Connection, relayed_to: Option<St
                     unanswered_since = None;
                     leaderless_since = leaderless.then(|| leaderless_since.unwrap_or(asked_at));
                     if leaderless_since.is_some_and(|since| since.elapsed() > LEADERLESS_LIMIT) {
+                        link.upgrade().inspect(|link| link.redials.store(REDIALS, Relaxed));
                         return;
                     }
                     sleep(PROBE_INTERVAL).await;
@@ -212,5 +232,32 @@ mod tests {
             assert!(link.request(&request, Duration::from_millis(10)).await.is_err());
         }
         assert!((4 * MIB..8 * MIB).contains(&connection.silence().1), "{:?}", connection.silence());
+    }
+
+    /// A Service whose first dials all lead to a replica that is cut off from its peers.
+    struct Unlucky(AtomicU32);
+
+    impl Dialer for Unlucky {
+        fn dial<'a>(&'a self, _: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Stream>>> {
+            let (leaderless, (ours, theirs)) = (self.0.fetch_add(1, Relaxed) < 5, tokio::io::duplex(1024));
+            tokio::spawn(async move {
+                let (reader, mut writer) = tokio::io::split(theirs);
+                let mut reader = FrameReader::new(reader);
+                while let Ok(Some(hello)) = reader.next().await {
+                    let (greeting, mut out) =
+                        (Greeting { shard: 0, founding: 1, leader_elsewhere: None, leaderless }, Vec::new());
+                    Hello::encode_reply(hello.reply_to(), &Ok(greeting), &mut out);
+                    drop(writer.write_all(&out).await);
+                }
+            });
+            Box::pin(async { Ok(Box::new(ours) as Box<dyn Stream>) })
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_link_waits_only_once_at_a_replica_that_has_no_leader() {
+        let link = Link::new("service", Arc::new(Unlucky(AtomicU32::new(0))), None);
+        link.connection(Instant::now() + SILENCE_LIMIT).await.unwrap().closed().await;
+        assert!(!link.greeting(Instant::now() + SILENCE_LIMIT).await.unwrap().leaderless);
     }
 }
