@@ -179,6 +179,15 @@ class Orderly(Broker):
         request = {"topic": "orders", "maxMessages": 100, "waitMs": 60_000, "holdMs": 600_000} | request
         return self.post(f"/v1/groups/{group}/receive", **request)["messages"]
 
+    def receive_all(self, count: int, group: str = "billing", **request) -> list[dict]:
+        """One receive leaves out a queue whose index it would have to fetch, if it finds messages in another."""
+        messages = []
+        while len(messages) < count:
+            more = self.receive(group, **request)
+            assert more, f"only {len(messages)} of {count} messages came"
+            messages += more
+        return messages
+
     def settle(self, *messages: dict, group: str = "billing", outcome: str = "done", **details):
         outcomes = [{"receipt": message["receipt"], "outcome": outcome, **details} for message in messages]
         self.post(f"/v1/groups/{group}/settle", outcomes=outcomes)

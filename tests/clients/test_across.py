@@ -55,7 +55,7 @@ def test_a_message_from_any_sender_reaches_every_reader_intact(broker):
         return Message(message["key"], body, message["tag"], words, message["properties"])
 
     consumers = {client: broker.consumer(client, group=client) for client in CLIENTS}
-    check("http", map(from_json, broker.receive("http")))
+    check("http", map(from_json, broker.receive_all(len(sent), "http")))
     lines = broker.orderly("consume", "orders", "--group=rust", f"--count={len(sent)}", "--output=json").splitlines()
     check("rust", [from_json(json.loads(line)) for line in lines])
     for client, consumer in consumers.items():
@@ -99,7 +99,7 @@ def test_a_shard_that_is_down_fails_its_own_keys_and_no_others(shards):
     sent = shards[0].send(*({"key": key, "body": key} for key in KEYS))
     here = [key for key, place in zip(KEYS, sent, strict=True) if place["queue"] < 3]
     shards[1].kill()
-    assert sorted(message["key"] for message in shards[0].receive()) == sorted(here)
+    assert sorted(message["key"] for message in shards[0].receive_all(len(here))) == sorted(here)
     elsewhere = next(key for key in KEYS if key not in here)
     status, reply = shards[0].http("/v1/topics/orders/send", {"messages": [{"key": elsewhere, "body": "x"}]})
     assert (status, reply["error"]) == (503, "Unavailable")

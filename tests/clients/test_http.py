@@ -34,7 +34,7 @@ def test_the_manual_s_first_example_works(broker):
 def test_a_new_group_hands_out_one_message_per_key_whoever_asks(broker):
     """F7."""
     broker.send(*steps("a", "a1", "a2"), *steps("b", "b1", "b2"))
-    a1, b1 = sorted(broker.receive(member="one"), key=lambda message: message["body"])
+    a1, b1 = sorted(broker.receive_all(2, member="one"), key=lambda message: message["body"])
     assert broker.receive(member="one", waitMs=200) == broker.receive(member="two", waitMs=200) == []
     broker.settle(b1)
     [b2] = broker.receive(member="two")
@@ -87,7 +87,7 @@ def test_an_extended_hold_outlasts_the_first_and_an_ended_one_cannot_settle(brok
 
 def test_ids_and_receipts_outlive_the_broker(broker):
     messages = [{"id": "1", "key": "k", "body": "pay"}, {"id": "2", "body": "keyless"}]
-    sent, received = broker.send(*messages), broker.receive()
+    sent, received = broker.send(*messages), broker.receive_all(len(messages))
     broker.restart()
     assert broker.send(*messages) == sent
     broker.settle(*received)
