@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream::FuturesOrdered};
+use futures_util::{StreamExt, future::OptionFuture, stream::FuturesOrdered};
 use openraft::{ChangeMembers, errors::ClientWriteError, impls::ProgressResponder, raft::WriteOption};
 use tokio::{
     sync::{mpsc, oneshot},
@@ -100,13 +100,17 @@ impl Leadership {
         }
     }
 
-    /// Each step waits for its commit, so delays that fall due together go as fast as the replicas take them.
+    /// Each step is taken while the one before is being committed, so delays that fall due together go as fast as the
+    /// replicas take them.
     async fn release_delays(&self) -> ! {
+        let mut committing = None;
         loop {
-            let is_sure = Instant::now() < self.core.lock().leader_lease_until;
-            if !is_sure || !self.ask_fetching(|turn| turn.release_delayed()).await {
-                tokio::time::sleep(TICK).await;
+            let mut has_more = false;
+            if Instant::now() < self.core.lock().leader_lease_until {
+                let step = self.decide_fetching(|turn| has_more = turn.release_delayed()).await;
+                OptionFuture::from(committing.replace(step)).await;
             }
+            if has_more { tokio::task::yield_now().await } else { tokio::time::sleep(TICK).await }
         }
     }
 

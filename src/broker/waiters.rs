@@ -21,7 +21,8 @@ pub(super) struct Waiters {
 /// One poll's place among the waiters.
 #[derive(Default)]
 pub(super) struct Waiter {
-    signal: Arc<Notify>,
+    /// Most polls are answered at once, and never need one.
+    signal: Option<Arc<Notify>>,
     pool: Option<(Pool, Arc<Notify>)>,
     /// It was woken for its whole pool, which hears of nothing more until one of its polls waits again.
     acts_for_pool: bool,
@@ -30,7 +31,7 @@ pub(super) struct Waiter {
 impl Waiters {
     /// Enters a poll for the next of these interests, beside any that it has.
     pub fn add(&mut self, waiter: &mut Waiter, Waiting { interests, pool, .. }: Waiting) {
-        let signal = &waiter.signal;
+        let signal = waiter.signal.get_or_insert_default();
         for interest in interests {
             match pool.filter(|_| !matches!(interest, Interest::Member(_))) {
                 Some(pool) => drop(self.pooled.entry(interest).or_default().insert(pool)),
@@ -88,11 +89,12 @@ impl Waiter {
 
     /// If this is cancelled just as it is woken, the pool's next poll is woken in its place.
     pub async fn woken(&mut self) {
-        let Some((_, shared)) = &self.pool else { return self.signal.notified().await };
+        let signal = self.signal.as_ref().expect("it was entered among the waiters");
+        let Some((_, shared)) = &self.pool else { return signal.notified().await };
         tokio::select! {
             biased;
             () = shared.notified() => self.acts_for_pool = true,
-            () = self.signal.notified() => {}
+            () = signal.notified() => {}
         }
     }
 }

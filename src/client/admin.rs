@@ -101,8 +101,8 @@ impl Admin {
             moves.extend(moved.map_err(|mut error| {
                 let (CallError::Refused(Refusal { text, .. }) | CallError::Unreachable(text)) = &mut error;
                 *text = format!(
-                    "on shard {shard} the reset stopped at topic {topic}, and only the topics that the group lists \
-                     before it are reset: {text}"
+                    "on shard {shard} the reset stopped at topic {topic}, so the topics that the group lists before \
+                     it are reset, and those after it are not: {text}"
                 );
                 error
             })?);

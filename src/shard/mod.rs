@@ -147,6 +147,8 @@ pub struct Turn<'a> {
     log: log::TurnLog<'a>,
     resends: &'a mut Resends,
     now: clock::Moment,
+    /// How many it has made so far, stored messages included.
+    changes: usize,
     pub effects: Effects,
 }
 
@@ -206,7 +208,15 @@ impl Leader {
 
     pub fn turn<'a>(&'a mut self, log: &'a mut dyn Log, resends: &'a mut Resends, now: Now) -> Turn<'a> {
         let (now, log) = (self.live.clock.read(now), log::TurnLog::new(log));
-        Turn { state: &mut self.state, live: &mut self.live, log, resends, now, effects: Effects::default() }
+        Turn {
+            state: &mut self.state,
+            live: &mut self.live,
+            log,
+            resends,
+            now,
+            changes: 0,
+            effects: Effects::default(),
+        }
     }
 }
 
@@ -247,6 +257,7 @@ impl Turn<'_> {
         if change.level() <= self.state.level() || matches!(change, Change::Level(_)) {
             self.log.record(&change);
         }
+        self.changes += 1;
         self.live.version.flow += 1;
         self.live.version.shape += u64::from(change.changes_shape());
         self.wake_for(&change);

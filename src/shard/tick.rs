@@ -70,9 +70,9 @@ impl Turn<'_> {
             let Some(group) = self.state.groups.get(&id) else { continue };
             spent += 1 + group.members.len() + group.busy.len() + group.keys_out.values().sum::<u32>() as usize;
             let forgets = !group.children.is_empty() && spans(traffic::WINDOW, began);
-            let flow = self.live.version.flow;
+            let changes = self.changes;
             if group.needs_ticks() {
-                self.expire(id, flow + TICK_BUDGET as u64);
+                self.expire(id, TICK_BUDGET);
                 self.wake_if_memory_is_free(id);
                 self.switch_mode(id);
                 if spans(1_000, began) {
@@ -83,7 +83,7 @@ impl Turn<'_> {
             if forgets {
                 self.forget_broadcast_members(id);
             }
-            spent += (self.live.version.flow - flow) as usize;
+            spent += self.changes - changes;
         }
     }
 

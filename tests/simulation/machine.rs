@@ -77,22 +77,23 @@ impl Machine {
         let check = move || _ = machine.stalls.fetch_add(SYNCS.get().is_none().into(), Relaxed);
         self.disk().faults(|faults| faults.before_sync = Some(Arc::new(count)));
         self.disk().faults(|faults| faults.before_write = Some(Arc::new(check)));
-        let ((log_jobs, mut jobs), machine) = (mpsc::unbounded_channel(), self.clone());
-        tokio::spawn(async move {
-            while let Some(job) = jobs.recv().await {
-                machine.wait_for_syncs(1).await;
-                machine.wait_for_syncs(run(job).saturating_sub(1)).await;
-            }
-        });
-        let ((append_jobs, mut jobs), machine) = (mpsc::unbounded_channel(), self.clone());
-        tokio::spawn(async move {
-            while let Some(job) = jobs.recv().await {
-                // A copy to the page cache waits for the disk only now and then.
-                machine.wait_for_syncs(one_in(20).into()).await;
-                run(job);
-            }
-        });
+        let log_jobs = self.start_thread(|| 1);
+        // A copy to the page cache waits for the disk only now and then.
+        let append_jobs = self.start_thread(|| one_in(20).into());
         Arc::new(Process { machine: self.clone(), log_jobs, append_jobs })
+    }
+
+    /// Runs jobs one by one. Each waits for `syncs_before` syncs, and afterwards for any more that it has made.
+    fn start_thread(self: &Arc<Self>, syncs_before: fn() -> u32) -> mpsc::UnboundedSender<Job> {
+        let ((sender, mut jobs), machine) = (mpsc::unbounded_channel(), self.clone());
+        tokio::spawn(async move {
+            while let Some(job) = jobs.recv().await {
+                let waited = syncs_before();
+                machine.wait_for_syncs(waited).await;
+                machine.wait_for_syncs(run(job).saturating_sub(waited)).await;
+            }
+        });
+        sender
     }
 
     async fn wait_for_syncs(&self, count: u32) {

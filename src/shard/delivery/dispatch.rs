@@ -106,16 +106,13 @@ impl Turn<'_> {
 
     /// What an earlier copy of a pop consumer's request was given.
     fn handed_before(&self, group: GroupId, member: MemberId, request_id: u64) -> Result<Vec<Handout>> {
-        let (found, mut handouts) = (&self.state.groups[&group], Vec::new());
-        for (queue, lane) in found.busy_lanes().take_while(|_| found.keys_out.get(&member).is_some_and(|out| *out > 0))
-        {
-            for (key, out) in lane
-                .keys_out()
-                .filter(|(_, out)| out.member == member && out.pop.is_some_and(|(_, id)| id == request_id))
+        let mut handouts = Vec::new();
+        for (lane, key, out) in self.keys_of(group, member) {
+            if out.pop.is_some_and(|(_, id)| id == request_id)
+                && let Some(entry) = self.entry(lane.queue, out.offset)?
             {
-                if let Some(entry) = self.entry(queue, out.offset)? {
-                    self.add(&mut handouts, queue, (out.token, false), (out.offset, entry), Some(&lane.open[&key]));
-                }
+                let open = &self.state.lane(lane).open[&key];
+                self.add(&mut handouts, lane.queue, (out.token, false), (out.offset, entry), Some(open));
             }
         }
         Ok(handouts)

@@ -25,9 +25,10 @@ use crate::{
 const MEMBER: &str = "ORDERLY_MEMBER";
 /// On a dead letter whose original is kept for a redrive: the original's topic, by number.
 const KEPT_IN: &str = "ORDERLY_KEPT_IN";
-/// The most dead letters that one request lists or resolves.
+/// The most dead letters that one request lists.
 const LIST_PAGE: usize = 1_000;
-const RESOLVE_PAGE: usize = 2_000;
+/// The most that one request resolves. Each costs every replica several microseconds, which a send behind it waits for.
+const RESOLVE_PAGE: usize = 256;
 
 /// The lane, offset and key of a dead letter's original.
 type Original = (LaneId, Offset, KeyId);

@@ -201,7 +201,7 @@ impl Turn<'_> {
     }
 
     /// The keys that are out with a session or pop consumer.
-    fn keys_of(&self, group: GroupId, member: MemberId) -> Vec<(LaneId, KeyId, Out)> {
+    pub(in crate::shard) fn keys_of(&self, group: GroupId, member: MemberId) -> Vec<(LaneId, KeyId, Out)> {
         let found = &self.state.groups[&group];
         let lanes = found.busy_lanes().take_while(|_| found.keys_out.get(&member).is_some_and(|out| *out > 0));
         let keys =
@@ -326,8 +326,9 @@ impl Turn<'_> {
     }
 
     /// Ends the leases, holds and memberships whose time is up, and wakes those who wait for a retry. It begins no
-    /// further one of them once the leader's count of changes has reached `stop_at`.
-    pub(in crate::shard) fn expire(&mut self, id: GroupId, stop_at: u64) {
+    /// further one of them once it has made `most` changes.
+    pub(in crate::shard) fn expire(&mut self, id: GroupId, most: usize) {
+        let stop_at = self.changes + most;
         let (now, group) = (self.now, &self.state.groups[&id]);
         let (mut overdue, mut leased, mut due) = (Vec::new(), Vec::new(), false);
         for (queue, lane) in group.busy_lanes() {
@@ -350,7 +351,7 @@ impl Turn<'_> {
             self.wake(id);
         }
         for (lane, key, offset) in overdue {
-            if self.live.version.flow >= stop_at {
+            if self.changes >= stop_at {
                 break;
             }
             let error = "the delivery was neither settled nor extended in time".into();
@@ -358,7 +359,7 @@ impl Turn<'_> {
         }
         leased.into_iter().for_each(|lane| self.watch_stock_holder(lane));
         for member in silent {
-            if self.live.version.flow >= stop_at {
+            if self.changes >= stop_at {
                 break;
             }
             self.timed_work(|turn| turn.expire_member(id, member));

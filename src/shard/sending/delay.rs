@@ -109,8 +109,7 @@ impl Turn<'_> {
         (number, self.store_with(QueueId { topic, number }, &copy, &Facts::of(&copy), fingerprint))
     }
 
-    /// Moves on some of the messages whose wait is over. Returns whether more may be due, so that it should be called again
-    /// as soon as this step is committed.
+    /// Moves on some of the messages whose wait is over. Returns whether more may be due.
     pub fn release_delayed(&mut self) -> bool {
         let (mut allowance, mut levels) = (RELEASE, self.state.queues_of(names::DELAY_TOPIC).collect::<Vec<_>>());
         // Each level comes first in turn, so that a crowded one does not hold up the others.

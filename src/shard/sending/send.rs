@@ -316,6 +316,7 @@ impl Turn<'_> {
         fingerprint: u64,
     ) -> Offset {
         let stored_at = self.store_time();
+        self.changes += 1;
         self.live.version.flow += 1;
         let topic = self.state.topic_mut(queue.topic);
         let offset = topic.queue_mut(queue.number).end;

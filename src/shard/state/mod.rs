@@ -157,7 +157,9 @@ impl State {
         restored.restore();
         assert_eq!(self.footprint, restored.footprint);
         for (id, group) in &self.groups {
-            assert_eq!((&group.busy, &group.leases), (&restored.groups[id].busy, &restored.groups[id].leases));
+            let restored = &restored.groups[id];
+            assert_eq!((&group.busy, &group.leases), (&restored.busy, &restored.leases));
+            assert!(group.members.keys().all(|member| group.has_queues(*member) == restored.has_queues(*member)));
             assert!(group.lanes.keys().all(|queue| self.users[&queue.topic].contains(id)));
         }
     }
