@@ -210,6 +210,7 @@ impl Machine {
                                     "the feature level has risen; older versions cannot read this shard"
                                 );
                             }
+                            tracing::trace!(?change, "applied");
                             applied.state.apply(change);
                         }
                     }

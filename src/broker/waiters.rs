@@ -255,7 +255,7 @@ mod tests {
                 let tries = AtomicU64::new(0);
                 let polling = leadership.hand_out(receive.wait, |turn| {
                     tries.fetch_add(1, Relaxed);
-                    turn.receive(&receive)
+                    turn.receive(&receive, 0)
                 });
                 let sending = async {
                     while tries.load(Relaxed) < 3 {

@@ -1,6 +1,6 @@
 //! Requests of our own for sending and consuming. The Rust client and the gRPC and HTTP front ends use them.
 //!
-//! None is tied to a connection, and each is safe to repeat after a connection is lost.
+//! Each is safe to repeat after a connection is lost. Only [`Receive`] is tied to one, and its repeat is refused.
 //!
 //! There are two ways to get messages. A *session consumer* ([`Join`], [`Renew`], [`Receive`]) keeps a session, and in
 //! a group ordered by queue it leases whole queues and gets runs of messages ahead of its handlers. A *pop consumer*
@@ -185,7 +185,7 @@ pub struct Leave {
     pub instance: Option<u64>,
 }
 
-/// Waits up to `wait` for messages or recalls. A session has at most one outstanding.
+/// Waits up to `wait` for messages or recalls. A session has at most one outstanding, and all use one connection.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Receive {
     pub group: String,

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import subprocess
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -89,6 +90,13 @@ class Orderly(Broker):
     def restart(self):
         self.kill()
         self.start()
+
+    def evict(self):
+        """Drops the broker's files from the page cache, and waits until it has forgotten what was there."""
+        for path in filter(Path.is_file, (self.home / "data").rglob("*")):
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        time.sleep(1.2)
 
     def native(self, code: Code, **request):
         with Connection(self.remoting, user=ROOT) as connection:

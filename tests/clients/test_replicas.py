@@ -30,6 +30,16 @@ def test_a_long_poll_at_a_follower_is_answered_by_the_next_leader(replicas):
         assert [(message["body"], message["attempt"]) for message in poll.result()] == [("late", 1)]
 
 
+def test_a_call_at_a_follower_is_answered_after_the_leader_has_read_from_its_disk(replicas):
+    leader, follower, _ = replicas
+    leader.group(ordering="Key")
+    follower.send({"key": "k", "body": "old"}, {"key": "other", "body": "x" * 1_000_000})
+    [old] = [message for message in follower.receive_all(2) if message["body"] == "old"]
+    leader.evict()
+    follower.settle(old, outcome="giveUp")
+    assert [letter["body"] for letter in follower.letters()] == ["old"]
+
+
 def test_a_route_keeps_its_shape_while_there_is_no_leader(replicas):
     leader, other, survivor = replicas
     before = survivor.connect().call(Code.ROUTE, topic="orders")

@@ -98,6 +98,9 @@ IN_THE_CLUSTER = {
     "retention_takes_unread_messages": [
         ("shard/progress/retention.rs", "below = below.min(self.cursor_or_start(LaneId { group, queue }, None)?);", ""),
     ],
+    "a_poll_goes_on_after_a_lost_answer": [
+        ("shard/delivery/dispatch.rs", "get_or_insert(connection) != connection", "insert(connection) != connection"),
+    ],
     "a_checkpoint_forgets_the_producers": [
         ("shard/state/mod.rs", "self.readers.clear();", "self.readers.clear(); self.producers.clear();"),
     ],

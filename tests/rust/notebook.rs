@@ -146,6 +146,7 @@ struct Running<'a>(&'a Notebook, Handling);
 impl Drop for Running<'_> {
     fn drop(&mut self) {
         let Self(notebook, handling) = self;
+        tracing::debug!("{handling:?}");
         notebook.history.lock().handlings.push(Handling { ended: (notebook.clock)(), ..*handling });
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use orderlymq::{
     client::{CallError, Client, Message},
-    model::RefusalKind,
+    model::{GroupConfig, Ordering, RefusalKind},
     wire::Link,
 };
 use tokio::time::Instant;
@@ -33,15 +33,39 @@ async fn a_rolling_restart_fails_no_send_and_repeats_no_delivery() {
     tokio::join!(rolling, flowing);
 }
 
+/// A client that can reach only `follower`.
+fn outsider(shard: &Shard, follower: usize) -> Client {
+    shard.network.separate(Node::Client("outsider"), shard.nodes().filter(|node| *node != shard.node(follower)));
+    Client::from(orderlymq::wire::Cluster::new(&shard.address(follower), shard.network.dialer("outsider"), None))
+}
+
 #[tokio::test]
 async fn a_follower_relays_for_a_client_that_cannot_reach_the_leader() {
     let shard = Shard::of_three(1, group()).await;
-    let leader = shard.leader().await;
-    shard.network.separate(Node::Client("outsider"), [shard.node(leader)]);
-    let address = shard.address((leader + 1) % 3);
-    let client = Client::from(orderlymq::wire::Cluster::new(&address, shard.network.dialer("outsider"), None));
+    let client = outsider(&shard, (shard.leader().await + 1) % 3);
     send_all(&client.producer(TOPIC).start().await.unwrap(), numbered("k", 0..100)).await;
     Puppet::start(client.consumer(GROUP).subscribe(TOPIC)).await.finish(numbered("k", 0..100)).await;
+}
+
+#[tokio::test]
+async fn messages_that_are_lost_with_a_relay_are_delivered_again() {
+    for ordering in [Ordering::Queue, Ordering::Key] {
+        let shard = Shard::of_three(1, GroupConfig { ordering, ..group() }).await;
+        let (leader, producer) = (shard.leader().await, shard.producer().await);
+        let follower = (leader + 1) % 3;
+        let mut consumer = Puppet::start(outsider(&shard, follower).consumer(GROUP).subscribe(TOPIC)).await;
+        send_all(&producer, ["k0"]).await;
+        consumer.finish(["k0"]).await;
+        shard.progress_reaches(1).await;
+
+        shard.network.block(shard.node(leader), shard.node(follower));
+        send_all(&producer, ["k1"]).await;
+        consumer.expect_nothing().await;
+        shard.network.sever(shard.node(follower));
+        shard.network.heal();
+        send_all(&producer, ["k2"]).await;
+        consumer.finish(["k1", "k2"]).await;
+    }
 }
 
 #[tokio::test]

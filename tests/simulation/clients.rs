@@ -14,7 +14,7 @@ use crate::{
     chance::{millis, one_in},
     checker::Place,
     clock::{self, seconds},
-    network::Network,
+    network::{ClientNetwork, Network},
     notebook::id_in,
     plan::{BILLING, ORDERS},
     stock,
@@ -36,7 +36,7 @@ pub async fn persist<T>(mut attempt: impl AsyncFnMut() -> Result<T, CallError>) 
 pub async fn produce(world: Arc<World>) {
     let native = async |index| {
         // Short enough that some sends fail for good.
-        let client = Client::from(Network::cluster(&world)).with_timeout(seconds(3));
+        let client = Client::from(ClientNetwork::cluster(&world)).with_timeout(seconds(3));
         let producer = persist(async || client.producer(ORDERS).start().await).await;
         let pause = || millis(if one_in(4) { 0..2_400 } else { 0..10 });
         world.orders.clone().produce(producer, index, pause, world.stop_sending.clone()).await;
@@ -46,7 +46,7 @@ pub async fn produce(world: Arc<World>) {
 
 /// A Rust consumer. Each process has a new `number`.
 pub async fn consume(world: Arc<World>, number: u32, stop: Arc<Notify>) {
-    let client = Client::from(Network::cluster(&world));
+    let client = Client::from(ClientNetwork::cluster(&world));
     let start = async || {
         let notebook = world.orders.clone();
         let consumer = client.consumer(BILLING).name(format!("member-{number}")).subscribe(ORDERS);
@@ -62,7 +62,7 @@ pub async fn consume(world: Arc<World>, number: u32, stop: Arc<Notify>) {
 
 /// Takes one message at a time with the requests that the gRPC and HTTP front ends make.
 pub async fn work(world: Arc<World>, number: u32, stop: Arc<Notify>) {
-    let (cluster, member, hold) = (Network::cluster(&world), format!("worker-{number}"), world.plan.lease);
+    let (cluster, member, hold) = (ClientNetwork::cluster(&world), format!("worker-{number}"), world.plan.lease);
     let attempt = async || {
         let link = cluster.link(fastrand::usize(..world.shards.len()) as ShardNumber, seconds(3)).await?;
         let take = Take {

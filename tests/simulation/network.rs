@@ -41,3 +41,22 @@ impl Dialer for Network {
         })
     }
 }
+
+/// The network as the Rust producers and consumers see it.
+pub struct ClientNetwork(Network);
+
+impl ClientNetwork {
+    pub fn cluster(world: &Arc<World>) -> Cluster {
+        Cluster::new(&service(0), Arc::new(Self(Network(world.clone()))), None)
+    }
+}
+
+impl Dialer for ClientNetwork {
+    fn dial<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Stream>>> {
+        let Self(network @ Network(world)) = self;
+        if world.plan.is_outside && world.replicas().any(|replica| address.starts_with(&replica.name)) {
+            return Box::pin(async { Err(io::ErrorKind::HostUnreachable.into()) });
+        }
+        network.dial(address)
+    }
+}

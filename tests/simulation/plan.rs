@@ -39,6 +39,8 @@ pub struct Plan {
     pub retention: Millis,
     /// Whether a consumer of the kind that gRPC and HTTP have shares the work with the Rust ones.
     pub has_worker: bool,
+    /// Whether the Rust clients can dial only the shards' stable addresses, so that followers relay for them.
+    pub is_outside: bool,
     /// Empty for a run without stock clients.
     pub stock_kinds: Vec<Kind>,
     /// The stock listeners' own.
@@ -67,6 +69,7 @@ impl Plan {
             lease: any(&[2_000, 5_000]),
             retention: any(&[3_000, 20_000, TopicConfig::DEFAULT_RETENTION]),
             has_worker: one_in(3),
+            is_outside: one_in(3),
             stock_kinds: any::<&[Kind]>(&[&[], &[], &[Java4], &[Java5], &[Go], &[Java4, Java5, Go]]).into(),
             retry_limit: any(&[None, Some(1)]),
             flaw,

@@ -37,7 +37,7 @@ async fn receive(site: Site, receive: Receive) -> Result<Dispatched, Refusal> {
         let (rights, group) = (site.context.access.renew(&site.rights)?, &receive.group);
         rights.group(group)?;
         turn.subscribed_topics(group, &receive.member).try_for_each(|topic| rights.consume(group, topic))?;
-        turn.receive(&receive)
+        turn.receive(&receive, site.connection)
     };
     site.leadership.hand_out(receive.wait, hand).await
 }

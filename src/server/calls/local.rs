@@ -74,7 +74,7 @@ impl LocalShard {
             Ok(rights) => rights,
             Err(refusal) => return Some(Err(refusal)),
         };
-        let site = Site { context, leadership, address: FRONT_END, rights, sender: Sender::Later };
+        let site = Site { context, leadership, address: FRONT_END, connection: 0, rights, sender: Sender::Later };
         let (sender, answer) = oneshot::channel();
         let slot = Arc::new(Mutex::new(Some(sender)));
         let serve = || request.clone().serve(&site, Slot(slot.clone()));

@@ -28,6 +28,8 @@ pub struct Site {
     pub(super) context: Arc<Context>,
     pub leadership: Arc<Leadership>,
     pub address: SocketAddr,
+    /// Tells apart the connections to the leader. A relayed client keeps its address when its relay is opened again.
+    pub connection: u64,
     pub rights: Rights,
     pub sender: Sender,
 }

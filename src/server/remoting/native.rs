@@ -78,6 +78,7 @@ pub fn handle(session: &mut Session, frame: &Frame, rights: &Rights, responder: 
         context: session.context.clone(),
         leadership: session.leadership.clone(),
         address: session.caller.address,
+        connection: session.id,
         rights: rights.clone(),
         sender: if matches!(frame.code, DescribePage::CODE | Resize::CODE) { Sender::of(frame) } else { Sender::Later },
     };

@@ -7,11 +7,13 @@ use tokio_util::sync::CancellationToken;
 use super::{Caller, native, pending::Responder, stock};
 use crate::{
     broker::{Fetch, Leadership},
+    model::random_id,
     server::{Context, access::Rights},
     wire::{Frame, Outbox, Request, native::Hello},
 };
 
 pub struct Session {
+    pub id: u64,
     pub context: Arc<Context>,
     pub leadership: Arc<Leadership>,
     pub caller: Caller,
@@ -27,6 +29,7 @@ pub struct Session {
 impl Session {
     pub fn new(context: Arc<Context>, leadership: Arc<Leadership>, caller: Caller, outbox: Outbox) -> Self {
         Self {
+            id: random_id(),
             context,
             leadership,
             caller,

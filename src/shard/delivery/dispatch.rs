@@ -80,8 +80,13 @@ impl Round {
 }
 
 impl Turn<'_> {
-    pub fn receive(&mut self, request: &Receive) -> Result<Dispatched> {
+    /// Each answer goes on from the one before, and that may have been lost with its `connection`. So a session's polls
+    /// must all come over one, although a follower repeats them on its next relay.
+    pub fn receive(&mut self, request: &Receive, connection: u64) -> Result<Dispatched> {
         let (group, member) = self.in_session(&request.group, &request.member, request.session)?;
+        if *self.state.group_mut(group).live_member(member).connection.get_or_insert(connection) != connection {
+            return Err(Stale.because("the session's connection to the leader has broken; join again"));
+        }
         let found = &self.state.groups[&group];
         let keys = request.capacity.saturating_sub(found.keys_out.get(&member).copied().unwrap_or(0)) as usize;
         let messages = (request.prefetch_messages as usize).clamp(1, limits::BATCH_MESSAGES);

@@ -184,7 +184,7 @@ impl Turn<'_> {
         // Only the member knows its instance, so another cannot guess its session.
         let session = xxh3_64_with_seed(&self.live.last_session.to_le_bytes(), request.instance).max(1);
         let live = self.state.group_mut(group).live_member(id);
-        (live.session, live.served_at) = (session, self.now.steady);
+        (live.session, live.connection, live.served_at) = (session, None, self.now.steady);
         (live.recalled, live.revoked) = (Vec::new(), Vec::new());
         self.wake(group);
         Ok(Joined { session, config, lost: holding.difference(&kept).copied().collect(), revoked })

@@ -122,6 +122,8 @@ pub(in crate::shard) enum Role {
 pub(in crate::shard) struct LiveMember {
     pub expires_at: Steady,
     pub session: u64,
+    /// The connection to the leader that the session's polls come over, once one has.
+    pub connection: Option<u64>,
     /// When it was last given a key.
     pub served_at: Steady,
     /// Which part of its topics its next turn looks at.

@@ -180,7 +180,7 @@ fn a_message_and_its_outcome_wake_only_the_holder_of_its_queue_and_one_of_the_me
         let (capacity, prefetch_messages, prefetch_bytes) = (1, 1, 1);
         let receive =
             Receive { group, member, session: *session, capacity, prefetch_messages, prefetch_bytes, wait: 0 };
-        shard.turn().receive(&receive).unwrap().waiting
+        shard.turn().receive(&receive, 0).unwrap().waiting
     };
     let waiting: Vec<_> = members.iter().map(|member| wait(&mut shard, member)).collect();
     assert!(waiting[4].pool.is_some() && waiting[4..].iter().all(|each| each.pool == waiting[4].pool));
@@ -207,8 +207,8 @@ fn a_member_without_capacity_is_woken_when_a_deleted_topic_frees_some() {
     shard.send("a1");
     let (session, group, member) = (shard.join("member"), GROUP.into(), "member".into());
     let receive = Receive { group, member, session, capacity: 1, prefetch_messages: 1, prefetch_bytes: 1, wait: 0 };
-    assert!(!shard.turn().receive(&receive).unwrap().is_empty());
-    let (interests, mut turn) = (shard.turn().receive(&receive).unwrap().waiting.interests, shard.turn());
+    assert!(!shard.turn().receive(&receive, 0).unwrap().is_empty());
+    let (interests, mut turn) = (shard.turn().receive(&receive, 0).unwrap().waiting.interests, shard.turn());
     turn.delete_topic(DeleteTopic { name: TOPIC.into(), owner: None }).unwrap();
     assert!(turn.effects.woken.iter().any(|interest| interests.contains(interest)));
 }

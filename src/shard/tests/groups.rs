@@ -245,7 +245,7 @@ fn the_first_delivery_under_a_lease_waits_for_its_grant_to_commit() {
     for first in [true, false] {
         shard.send("a1");
         let mut turn = shard.turn();
-        assert_eq!((turn.receive(&request).unwrap().handouts.len(), turn.effects.awaits_commit), (1, first));
+        assert_eq!((turn.receive(&request, 0).unwrap().handouts.len(), turn.effects.awaits_commit), (1, first));
     }
 }
 

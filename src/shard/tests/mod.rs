@@ -297,7 +297,7 @@ impl Shard {
             prefetch_bytes: u32::MAX,
             wait: 0,
         };
-        self.poll(|turn| turn.receive(&request))
+        self.poll(|turn| turn.receive(&request, 0))
     }
 
     fn receive(&mut self, member: &str, session: u64) -> Vec<Got> {

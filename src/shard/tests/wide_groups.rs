@@ -55,7 +55,7 @@ impl Shard {
     fn poll_once(&mut self, session: u64) -> Dispatched {
         let (group, member) = (GROUP.into(), MEMBER.into());
         let receive = Receive { group, member, session, capacity: 1, prefetch_messages: 1, prefetch_bytes: 1, wait: 0 };
-        self.in_small_turns(|turn| turn.receive(&receive)).unwrap()
+        self.in_small_turns(|turn| turn.receive(&receive, 0)).unwrap()
     }
 
     /// Sends one message, and returns the token under which the member gets it.
