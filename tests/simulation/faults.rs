@@ -11,6 +11,7 @@ use crate::{
     clock::seconds,
     cluster::{CONTROLLER, Cluster, PRODUCERS},
     machine::FOR_EVER,
+    network::{PEER_PORT, REMOTING_PORT},
     replica::{Process, Replica},
 };
 
@@ -30,6 +31,9 @@ pub enum Fault {
     Mute,
     /// Two replicas lose each other, and both keep the rest.
     CutOneLink,
+    /// The connections between replicas, or those of clients, are reset just as an answer arrives, which is then lost.
+    ResetPeers,
+    ResetClients,
     SlowDisk,
     SlowDisksEverywhere,
     HangDisk,
@@ -73,7 +77,7 @@ impl Cut {
 }
 
 impl Fault {
-    pub const ALL: [Self; 21] = [
+    pub const ALL: [Self; 23] = [
         Self::Kill,
         Self::Bounce,
         Self::Stop,
@@ -83,6 +87,8 @@ impl Fault {
         Self::Deafen,
         Self::Mute,
         Self::CutOneLink,
+        Self::ResetPeers,
+        Self::ResetClients,
         Self::SlowDisk,
         Self::SlowDisksEverywhere,
         Self::HangDisk,
@@ -110,6 +116,7 @@ impl Cluster {
         match fault {
             Fault::KillMember | Fault::StopMember => trace!("{fault:?}: {}", self.members[member].name),
             Fault::CutOffClient | Fault::LoseAnswers => trace!("{fault:?}: {client}"),
+            Fault::ResetPeers | Fault::ResetClients => trace!("{fault:?}"),
             _ => trace!("{fault:?}: {}{}", target.name, if target.leads() { ", which leads" } else { "" }),
         }
         match fault {
@@ -125,6 +132,8 @@ impl Cluster {
             Fault::Deafen => peers().for_each(|peer| self.cut(peer, &target.name, CutKind::LostOneWay)),
             Fault::Mute => peers().for_each(|peer| self.cut(&target.name, peer, CutKind::LostOneWay)),
             Fault::CutOneLink => self.cut(&target.name, any(&Vec::from_iter(peers())), both_ways),
+            Fault::ResetPeers => *world.flaky_port.lock() = Some(PEER_PORT),
+            Fault::ResetClients => *world.flaky_port.lock() = Some(REMOTING_PORT),
             Fault::SlowDisk => drop(machine.sync_time.send_replace(Duration::from_millis(any(&[250, 1_000])))),
             Fault::SlowDisksEverywhere => {
                 shard.iter().for_each(|replica| _ = replica.machine.sync_time.send_replace(Duration::from_millis(250)));
@@ -176,6 +185,7 @@ impl Cluster {
         trace!("repair");
         self.cuts.drain(..).for_each(|cut| self.sim.release(&*cut.from, &*cut.to));
         let world = self.world.clone();
+        *world.flaky_port.lock() = None;
         for replica in world.replicas() {
             replica.machine.sync_time.send_if_modified(|time| std::mem::replace(time, world.plan.sync_time) != *time);
             replica.machine.clock_error.store(0, Relaxed);

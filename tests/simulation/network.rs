@@ -1,9 +1,16 @@
 //! Dialling over the simulated network.
 
-use std::{io, sync::Arc};
+use std::{
+    io,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
 
 use futures_util::future::BoxFuture;
 use orderlymq::wire::{Cluster, Dialer, Stream};
+use tokio::io::{AsyncRead, ReadBuf};
+use turmoil::net::{TcpStream, tcp::OwnedReadHalf};
 
 use crate::{chance::one_in, world::World};
 
@@ -37,8 +44,29 @@ impl Dialer for Network {
     fn dial<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Stream>>> {
         Box::pin(async {
             let address = self.resolve(address).ok_or(io::ErrorKind::ConnectionRefused)?;
-            Ok(Box::new(turmoil::net::TcpStream::connect(address).await?) as Box<dyn Stream>)
+            let stream = TcpStream::connect(address).await?;
+            let (port, (reader, writer)) = (stream.peer_addr()?.port(), stream.into_split());
+            Ok(Box::new(tokio::io::join(Answers { reader, port, world: self.0.clone() }, writer)) as Box<dyn Stream>)
         })
+    }
+}
+
+/// What comes back over a connection. While its port is flaky, a reset can take the place of the next bytes.
+struct Answers {
+    reader: OwnedReadHalf,
+    port: u16,
+    world: Arc<World>,
+}
+
+impl AsyncRead for Answers {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        ready!(Pin::new(&mut self.reader).poll_read(context, buffer))?;
+        let is_reset = *self.world.flaky_port.lock() == Some(self.port) && one_in(8);
+        Poll::Ready(if is_reset { Err(io::ErrorKind::ConnectionReset.into()) } else { Ok(()) })
     }
 }
 

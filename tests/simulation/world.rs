@@ -32,6 +32,8 @@ pub struct World {
     pub parcels: Arc<Notebook>,
     pub stop_sending: CancellationToken,
     pub resends: Mutex<StockResends>,
+    /// Connections to this port are reset now and then.
+    pub flaky_port: Mutex<Option<u16>>,
 }
 
 pub struct Shard {
@@ -88,6 +90,7 @@ impl World {
             parcels: notebook(plan.retry_limit.is_some(), Duration::from_millis(500)),
             stop_sending: CancellationToken::new(),
             resends: Mutex::default(),
+            flaky_port: Mutex::default(),
             plan,
         })
     }
