@@ -16,6 +16,7 @@ CLONE_NEWNET = 0x4000_0000
 
 def pytest_addoption(parser):
     parser.addoption("--apache", action="store_true", help="run the Java tests against Apache RocketMQ instead")
+    parser.addoption("--relayed", action="store_true", help="make the usual broker a follower of three replicas")
     parser.addoption("--events", type=int, default=11, help="how many events each client's random schedule has")
     parser.addoption("--seed", type=int, default=1, help="what chooses those events")
 
@@ -79,11 +80,13 @@ def start_broker(tmp_path):
 
 
 @pytest.fixture
-def broker(request, tmp_path, start_broker):
+def broker(request, tmp_path, start_broker, start_replicas):
     """A broker with the topic `orders`, of four queues."""
     if request.config.getoption("--apache"):
         broker = Apache(tmp_path, grpc=client_of(request.node) in GRPC)
         request.addfinalizer(broker.close)
+    elif request.config.getoption("--relayed"):
+        _, broker, _ = start_replicas("--delay-levels", ",".join(DELAY_LEVELS))
     else:
         broker = start_broker("--delay-levels", ",".join(DELAY_LEVELS))
     broker.topic()
@@ -109,18 +112,29 @@ def shards(start_broker):
 
 
 @pytest.fixture
-def replicas(start_broker):
+def start_replicas(start_broker):
+    """Starts three replicas, and gives the leader first."""
+
+    def start(*flags):
+        flags = *flags, "--peers", "127.0.0.1{}", "--replicas", "3", "--ordinal"
+        brokers = [start_broker(*flags, str(ordinal), host=f"127.0.0.1{ordinal}") for ordinal in range(3)]
+
+        def settled():
+            try:
+                found = brokers[0].native(Code.DESCRIBE, topics=[], groups=[])["replicas"]
+            except ConnectionError:
+                return None
+            return sum(replica["voter"] and replica["in_sync"] for replica in found) == 3 and found
+
+        leader = next(replica["ordinal"] for replica in wait_for("three replicas", settled) if replica["leader"])
+        return [brokers.pop(leader), *brokers]
+
+    return start
+
+
+@pytest.fixture
+def replicas(start_replicas):
     """The leader, then its two followers."""
-    flags = "--peers", "127.0.0.1{}", "--replicas", "3", "--ordinal"
-    brokers = [start_broker(*flags, str(ordinal), host=f"127.0.0.1{ordinal}") for ordinal in range(3)]
-
-    def settled():
-        try:
-            found = brokers[0].native(Code.DESCRIBE, topics=[], groups=[])["replicas"]
-        except ConnectionError:
-            return None
-        return sum(replica["voter"] and replica["in_sync"] for replica in found) == 3 and found
-
-    leader = next(replica["ordinal"] for replica in wait_for("three replicas", settled) if replica["leader"])
+    brokers = start_replicas()
     brokers[0].topic()
-    return [brokers.pop(leader), *brokers]
+    return brokers

@@ -8,10 +8,10 @@ from frames import Code
 from stock import wait_for
 
 
-@pytest.fixture
-def broker(start_broker):
+@pytest.fixture(params=["alone", "follower"])
+def broker(request, start_broker, start_replicas):
     """Its topic has one queue, with ten messages."""
-    broker = start_broker()
+    broker = start_broker() if request.param == "alone" else start_replicas()[1]
     broker.topic(queues=1)
     broker.send(*({"body": str(number)} for number in range(10)))
     return broker

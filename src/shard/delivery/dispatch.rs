@@ -109,13 +109,18 @@ impl Turn<'_> {
         self.serve(group, Some(&request.subscription.topic), round)
     }
 
-    /// What an earlier copy of a pop consumer's request was given.
-    fn handed_before(&self, group: GroupId, member: MemberId, request_id: u64) -> Result<Vec<Handout>> {
+    /// What an earlier copy of a pop consumer's request was given. Each hold begins again, since the consumer counts it
+    /// from the answer that it gets.
+    fn handed_before(&mut self, group: GroupId, member: MemberId, request_id: u64) -> Result<Vec<Handout>> {
         let mut handouts = Vec::new();
+        if !self.state.groups[&group].taken.contains_key(&request_id) {
+            return Ok(handouts);
+        }
         for (lane, key, out) in self.keys_of(group, member) {
             if out.pop.is_some_and(|(_, id)| id == request_id)
                 && let Some(entry) = self.entry(lane.queue, out.offset)?
             {
+                self.state.time_grant(lane, key, self.now.steady);
                 let open = &self.state.lane(lane).open[&key];
                 self.add(&mut handouts, lane.queue, (out.token, false), (out.offset, entry), Some(open));
             }

@@ -327,7 +327,12 @@ impl Turn<'_> {
             _ if !redrive || lane.is_unsettled(key, offset) => return false,
             open => {
                 let open = open.unwrap_or(OpenKey::ready(lane.cursor, 0));
-                let hold = if matches!(open.hold, Hold::Out(_) | Hold::Parked) { open.hold } else { freed };
+                let is_behind_failure = open.failure.as_ref().is_some_and(|failure| failure.offset < offset);
+                let hold = match open.hold {
+                    Hold::Out(_) | Hold::Parked => open.hold,
+                    Hold::Backoff(_) if is_behind_failure && lane.lease.is_none() => open.hold,
+                    _ => freed,
+                };
                 self.emit(Change::Again(id, key, offset, true));
                 OpenKey { hold, pending: open.pending + 1, ..open }
             }

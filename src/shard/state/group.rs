@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::{
     filter::FilterUse,
     footprint::{Footprint, config_bytes},
-    lane::{Lane, Lease, OpenKey},
+    lane::{Lane, Lease, OpenKey, Out},
     shared::Shared,
 };
 use crate::{
@@ -54,6 +54,8 @@ pub(in crate::shard) struct Group {
     pub stock_ids: FxHashMap<SocketAddr, MemberId>,
     /// How many keys are out with each member.
     pub keys_out: FxHashMap<MemberId, u32>,
+    /// How many are out from each request of a pop consumer.
+    pub taken: FxHashMap<u64, u32>,
     /// How many queues are assigned to each member.
     pub assigned: FxHashMap<MemberId, u32>,
     /// Each member's leases, with their queues.
@@ -207,6 +209,7 @@ impl Group {
             member_ids: BTreeMap::new(),
             stock_ids: FxHashMap::default(),
             keys_out: FxHashMap::default(),
+            taken: FxHashMap::default(),
             assigned: FxHashMap::default(),
             leases: BTreeMap::new(),
             busy: BTreeSet::new(),
@@ -228,10 +231,9 @@ impl Group {
         self.leases = self.lanes.iter().filter_map(|(queue, lane)| Some((lease_key(lane.lease?), *queue))).collect();
         self.assigned.clear();
         self.assignees.values().for_each(|member| *self.assigned.entry(*member).or_default() += 1);
-        self.keys_out.clear();
-        for (_, out) in self.lanes.values().flat_map(|lane| lane.keys_out()) {
-            *self.keys_out.entry(out.member).or_default() += 1;
-        }
+        (self.keys_out, self.taken) = Default::default();
+        let out: Vec<_> = self.lanes.values().flat_map(|lane| lane.keys_out()).map(|(_, out)| *out).collect();
+        out.iter().for_each(|out| self.count_out(out));
     }
 
     pub fn configure(&mut self, config: GroupConfig) {
@@ -393,12 +395,25 @@ impl Group {
     }
 
     pub fn put_key(&mut self, queue: QueueId, key: KeyId, open: Option<OpenKey>) {
-        if let Some(out) = open.as_ref().and_then(OpenKey::out) {
-            *self.keys_out.entry(out.member).or_default() += 1;
-        }
+        open.iter().filter_map(OpenKey::out).for_each(|out| self.count_out(out));
         let old = self.edit_lane(queue, |lane| lane.put_key(key, open));
-        if let Some(count) = old.as_ref().and_then(OpenKey::out).and_then(|out| self.keys_out.get_mut(&out.member)) {
-            *count -= 1;
+        old.iter().filter_map(OpenKey::out).for_each(|out| self.count_back(out));
+    }
+
+    fn count_out(&mut self, out: &Out) {
+        *self.keys_out.entry(out.member).or_default() += 1;
+        if let Some((_, request)) = out.pop {
+            *self.taken.entry(request).or_default() += 1;
+        }
+    }
+
+    fn count_back(&mut self, out: &Out) {
+        self.keys_out.entry(out.member).and_modify(|count| *count -= 1);
+        if let Some((_, request)) = out.pop {
+            self.taken.entry(request).and_modify(|count| *count -= 1);
+            if self.taken[&request] == 0 {
+                self.taken.remove(&request);
+            }
         }
     }
 
@@ -410,9 +425,7 @@ impl Group {
         self.parts -= lane.footprint();
         self.busy.remove(&queue);
         lane.lease.and_then(|lease| self.leases.remove(&lease_key(lease)));
-        for (_, out) in lane.keys_out() {
-            self.keys_out.entry(out.member).and_modify(|count| *count -= 1);
-        }
+        lane.keys_out().for_each(|(_, out)| self.count_back(out));
     }
 }
 

@@ -158,7 +158,7 @@ impl State {
         assert_eq!(self.footprint, restored.footprint);
         for (id, group) in &self.groups {
             let restored = &restored.groups[id];
-            assert_eq!((&group.busy, &group.leases), (&restored.busy, &restored.leases));
+            assert_eq!((&group.busy, &group.leases, &group.taken), (&restored.busy, &restored.leases, &restored.taken));
             assert!(group.members.keys().all(|member| group.has_queues(*member) == restored.has_queues(*member)));
             assert!(group.lanes.keys().all(|queue| self.users[&queue.topic].contains(id)));
         }

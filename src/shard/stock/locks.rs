@@ -50,7 +50,7 @@ pub(super) struct Tenure {
 pub(super) enum HasPulled {
     #[default]
     No,
-    /// It held the lock under an earlier leader, and has not pulled under this one.
+    /// It had the queue under an earlier leader or relay, and has not pulled since.
     Perhaps,
     Yes,
 }
@@ -74,6 +74,13 @@ impl LiveStock {
     pub(in crate::shard) fn assume_unseen_tenures(&mut self, now: Steady) {
         (self.unlocks_doubted_until, self.spoke_at) = (now + LATE_UNLOCK_WITHIN, now);
         self.has_unseen_past = true;
+    }
+
+    /// Makes the leader expect repeats of unlocks and pulls that belong to earlier tenures.
+    pub(super) fn doubt_tenures(&mut self, now: Steady) {
+        self.assume_unseen_tenures(now);
+        let pulled = self.tenures.values_mut().filter(|tenure| tenure.pulled == HasPulled::Yes);
+        pulled.for_each(|tenure| tenure.pulled = HasPulled::Perhaps);
     }
 }
 

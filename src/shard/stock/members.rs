@@ -4,12 +4,15 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use super::{LiveStock, Stock, StockCaller, StockQueue};
+use super::{LiveStock, Reader, Stock, StockCaller, StockQueue};
 use crate::{
     model::{Millis, Start, names},
     shard::{
         Change, Library, Steady, Turn,
-        state::group::{GroupId, Member, MemberId, Role},
+        state::{
+            group::{GroupId, Member, MemberId, Role},
+            lane::LaneId,
+        },
     },
 };
 
@@ -214,6 +217,20 @@ impl Turn<'_> {
             self.withdraw_member(group, id, |_| ());
             let live = self.state.group_mut(group).live_member(id);
             (live.expires_at, live.stock.link) = (self.now.steady, Link::Left);
+        }
+    }
+
+    /// Call it before a relay's first request for a group. A relay that replaces a broken one keeps the client's address,
+    /// and repeats requests that have run here already. So this leader must trust the member as little as a new one would.
+    pub fn stock_relayed(&mut self, group: &str, address: SocketAddr) {
+        let Some((group, member)) = self.stock_member(group, address) else { return };
+        let (now, live) = (self.now.steady, self.live_stock(group, member));
+        live.doubt_tenures(now);
+        for queue in live.tenures.keys().chain(live.seeks.keys()).copied().collect::<Vec<_>>() {
+            let id = LaneId { group, queue };
+            if self.is_begun(id) && matches!(self.reader(id, member), Reader::Moved { .. }) {
+                self.set_reader(id, member, Reader::Stale);
+            }
         }
     }
 

@@ -374,3 +374,26 @@ fn a_skip_during_a_reset_leaves_a_redrive_of_the_same_key_standing() {
     shard.turn().skip(&Skip { group: GROUP.into(), topic: TOPIC.into(), queue: 0, offset: 1 }).unwrap();
     assert_eq!(bodies(&shard.receive("ann", session)), ["a1"]);
 }
+
+#[test]
+fn a_redrive_of_a_later_message_leaves_its_key_s_backoff_standing() {
+    let mut shard = Shard::with_group(|config| {
+        (config.ordering, config.retry.on_exhausted) = (Ordering::Key, crate::model::OnExhausted::DeadLetter)
+    });
+    shard.send("a1 a2");
+    for request in 1..=2 {
+        let got = shard.take("worker", "*", 10_000, request).remove(0);
+        shard.settle("worker", &got, give_up());
+    }
+    let mut redrive_one = |offset| {
+        let rest = Some(offset..offset + 1);
+        let request = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest };
+        shard.turn().resolve_at_once(&request).unwrap();
+        let got = shard.take("worker", "*", 10_000, 3 + offset);
+        got.iter().for_each(|got| {
+            _ = shard.settle("worker", got, Outcome::Retry { after: Some(60_000), error: "no".into() })
+        });
+        got.len()
+    };
+    assert_eq!([redrive_one(0), redrive_one(1)], [1, 0]);
+}

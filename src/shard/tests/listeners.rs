@@ -3,6 +3,7 @@
 mod batches;
 mod changes;
 mod pull_consumers;
+mod relays;
 
 use super::*;
 use crate::{

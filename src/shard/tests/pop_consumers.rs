@@ -1,6 +1,7 @@
 //! Consumers without a session, as over gRPC and HTTP.
 
 use super::*;
+use crate::model::Ordering;
 
 fn send_lone(shard: &mut Shard, body: &'static str) {
     let properties = Properties::from_pairs([(properties::UNORDERED, "true")]).unwrap();
@@ -74,4 +75,15 @@ fn in_queue_order_a_message_that_crashes_consumers_takes_no_other_with_it() {
         got.len()
     };
     assert_eq!([crash(), crash(), crash()], [2, 2, 1]);
+}
+
+#[test]
+fn a_repeated_request_gets_its_deliveries_again_with_their_whole_hold() {
+    let mut shard = Shard::with_group(|config| config.ordering = Ordering::Key);
+    shard.send("a1");
+    for _ in 0..2 {
+        assert_eq!(bodies(&shard.take("first", "*", 10_000, 1)), ["a1"]);
+        shard.wait(8_000);
+    }
+    assert!(shard.take("second", "*", 10_000, 2).is_empty());
 }

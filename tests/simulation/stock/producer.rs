@@ -45,7 +45,7 @@ async fn send(world: &World, net: &Endpoint, id: Id) {
     let unique = format!("{:032X}", id.number);
     let properties = Properties::from_pairs([(properties::KEY, &*key), (properties::ID, &unique)]).unwrap();
     let properties = str::from_utf8(properties.encoded()).unwrap();
-    let began = clock::now();
+    let (began, mut is_retried) = (clock::now(), false);
     let reply = loop {
         let born_at = crate::machine::EPOCH + now();
         let fields = fields!["a" => "senders", "b" => PARCELS, "e" => queue % QUEUES_PER_SHARD, "g" => born_at, "i" => properties];
@@ -56,11 +56,13 @@ async fn send(world: &World, net: &Endpoint, id: Id) {
             failed => tracing::debug!("{id:?} has failed: {:?}", failed.map(|reply| reply.remark)),
         }
         sleep(fastrand::u64(..500)).await;
-        let resends = &mut *world.resends.lock();
-        if began < resends.unsure_until || clock::now() > began + seconds(20) {
-            resends.unsure.insert(id);
-        }
+        is_retried = true;
     };
+    // A relay can repeat a send too, and a leader whose clock has jumped ahead may not match that.
+    let resends = &mut *world.resends.lock();
+    if began < resends.unsure_until || (is_retried && clock::now() > began + seconds(20)) {
+        resends.unsure.insert(id);
+    }
     let answer = Answer::Stored(Place { queue: queue.into(), offset: reply.fields.number("queueOffset").unwrap() });
     tracing::debug!("{id:?}, first sent at {began:?}: {answer:?}");
     world.parcels.history.lock().sends.push(Send { id, key, chain: id.number, answer });

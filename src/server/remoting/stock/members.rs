@@ -164,7 +164,7 @@ pub(super) fn lock_or_unlock(call: &mut Call<'_>) -> Result<()> {
             .unzip()
     };
     if call.frame.code == code::UNLOCK {
-        let one_way = call.frame.reply_to().one_way;
+        let one_way = call.frame.is_one_way_for_client();
         return call.turn(|turn| {
             turn.stock_unlock(&group, &client_id, address, one_way, &known(turn).1);
             Ok(Reply::default())

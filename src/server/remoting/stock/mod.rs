@@ -19,7 +19,7 @@ use std::{
 use bytes::Bytes;
 pub use routes::route_without_leader;
 
-use super::{pending::Responder, session::Session};
+use super::{Way, pending::Responder, session::Session};
 use crate::{
     fields,
     model::Language,
@@ -204,6 +204,9 @@ impl Call<'_> {
             && group.len() <= limits::GROUP_NAME_BYTES
         {
             session.stock.groups.insert(group.into());
+            if session.caller.way == Way::Relayed {
+                session.leadership.tell(|turn| turn.stock_relayed(group, session.caller.address));
+            }
         }
         if session.stock.listening.is_none() {
             let outbox = session.outbox.clone();

@@ -174,16 +174,18 @@ impl World {
     }
 }
 
-/// A connection's dealings with one leader. Its methods return `None` once either has gone.
+/// A connection's dealings with one leader over one relay. Its methods return `None` once any of them has gone.
 pub struct Session {
     pub world: Rc<World>,
     pub connection: Rc<Connection>,
     pub term: u64,
+    pub relay: u64,
 }
 
 impl Session {
     pub fn check(&self) -> Option<()> {
-        (self.connection.is_open() && self.world.shards[self.connection.shard].borrow().term == self.term).then_some(())
+        let (connection, term) = (&self.connection, self.world.shards[self.connection.shard].borrow().term);
+        (connection.is_open() && (term, connection.relay.get()) == (self.term, self.relay)).then_some(())
     }
 
     /// A postponed turn is taken again before any other request of the connection.
@@ -197,6 +199,7 @@ impl Session {
     async fn wait(&self, interests: &[Option<Interest>], until: Millis) -> Option<bool> {
         let (replicas, ticket) = (&self.world.shards[self.connection.shard], ticket());
         interests.iter().for_each(|interest| replicas.borrow_mut().waiters.entry(*interest).or_default().push(ticket));
+        self.connection.waiting.borrow_mut().push(ticket);
         sleep_until(until).await;
         self.check()?;
         Some(interests.iter().any(|interest| !replicas.borrow().waiters[interest].contains(&ticket)))

@@ -23,6 +23,7 @@ enum Fault {
     Freeze,
     CutOff,
     Disconnect,
+    BreakRelay,
     LoseLeader,
     Restart,
     Deploy,
@@ -34,7 +35,7 @@ enum Fault {
     Look,
 }
 
-const FAULTS: [Fault; 16] = [
+const FAULTS: [Fault; 17] = [
     Reset,
     Skip,
     Resolve,
@@ -42,6 +43,7 @@ const FAULTS: [Fault; 16] = [
     Freeze,
     CutOff,
     Disconnect,
+    BreakRelay,
     LoseLeader,
     Restart,
     Deploy,
@@ -138,6 +140,13 @@ impl World {
                 victim.net.process.cut_off.set(false);
             }),
             Disconnect => victim.net.disconnect(),
+            BreakRelay => {
+                // It tells most in the wake of a command.
+                if one_in(2) {
+                    self.meanwhile(async |world| if one_in(2) { world.reset().await } else { world.skip().await });
+                }
+                victim.net.break_relay(shard, fastrand::u64(..2_000)).await
+            }
             LoseLeader if one_in(2) => self.shards[shard].borrow_mut().doomed = true,
             LoseLeader => self.fail_over(shard),
             Restart | Deploy if !self.deploying.replace(true) => self.meanwhile(async move |world| {

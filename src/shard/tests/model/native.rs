@@ -149,7 +149,8 @@ async fn receive(consumer: Rc<Consumer>, shard: usize, membership: Rc<Membership
                 prefetch_bytes: u32::MAX,
                 wait: WAIT,
             };
-            let serve = async move |session: &Session| hand_out(session, |turn| turn.receive(&request, 0)).await;
+            let serve =
+                async move |session: &Session| hand_out(session, |turn| turn.receive(&request, session.relay)).await;
             let Some(Ok(work)) = consumer.net.request(shard, WAIT + PATIENCE, serve).await else { break };
             if !work_off(&consumer, shard, work, || now() < membership.valid_until.get()).await {
                 break;

@@ -1,7 +1,8 @@
-//! Connections. Each keeps its requests in order, and repeats the unanswered ones to a new leader.
+//! Connections. Each keeps its requests in order, and repeats the unanswered ones to a new leader or over a new relay.
 
 use std::{
     cell::{Cell, RefCell},
+    collections::BTreeSet,
     net::Ipv4Addr,
     rc::Rc,
 };
@@ -13,6 +14,14 @@ pub struct Connection {
     pub address: SocketAddr,
     /// The term of the last leader that it has spoken to.
     pub known_in: Cell<u64>,
+    /// The number of its present relay, and the tasks that wait at the leader for it.
+    pub relay: Cell<u64>,
+    pub waiting: RefCell<Vec<Ticket>>,
+    /// Until this time its relay loses every answer.
+    muted_until: Cell<Millis>,
+    /// By number, the requests that have no answer, and those of them that the present relay has yet to bring.
+    unanswered: RefCell<BTreeSet<u64>>,
+    to_repeat: RefCell<BTreeSet<u64>>,
     open: Cell<bool>,
     last_arrival: Cell<Millis>,
     process: Rc<Process>,
@@ -95,6 +104,26 @@ impl Endpoint {
         self.connections.borrow().iter().flatten().for_each(|connection| self.world.close(connection));
     }
 
+    /// The leader's answers are lost for a `time`. A new relay then repeats their requests to the same leader.
+    pub async fn break_relay(&self, shard: usize, time: Millis) {
+        let Some(connection) = self.connections.borrow()[shard].clone() else { return };
+        connection.muted_until.set(now() + time);
+        sleep(time).await;
+        trace!("{} gets a new relay", connection.address);
+        self.process.troubled.set(true);
+        connection.relay.set(self.world.next_number());
+        connection.to_repeat.replace(connection.unanswered.borrow().clone());
+        connection.waiting.take().into_iter().for_each(wake);
+        if connection.is_open() && self.world.has_leader(shard) {
+            self.world.turn(shard, |turn| {
+                if one_in(2) {
+                    turn.stock_disconnected([GROUP], connection.address);
+                }
+                turn.stock_relayed(GROUP, connection.address);
+            });
+        }
+    }
+
     fn connection(&self, shard: usize) -> Rc<Connection> {
         let slot = &mut self.connections.borrow_mut()[shard];
         if let Some(open) = slot.as_ref().filter(|connection| connection.is_open()) {
@@ -104,6 +133,11 @@ impl Endpoint {
             shard,
             address: (Ipv4Addr::new(127, 0, 0, self.host), self.world.next_number() as u16).into(),
             known_in: Cell::new(0),
+            relay: self.world.next_number().into(),
+            waiting: RefCell::default(),
+            muted_until: Cell::new(0),
+            unanswered: RefCell::default(),
+            to_repeat: RefCell::default(),
             open: Cell::new(true),
             last_arrival: Cell::new(0),
             process: self.process.clone(),
@@ -121,21 +155,41 @@ impl Endpoint {
 
     /// Sends a request that has no answer.
     pub fn tell(&self, shard: usize, serve: impl AsyncFn(&Session) -> Option<()> + 'static) {
+        self.send(shard, serve, async |(), _| ());
+    }
+
+    /// Serves a request until its answer has got past the relay, and then passes that on.
+    fn send<T: 'static>(
+        &self,
+        shard: usize,
+        serve: impl AsyncFn(&Session) -> Option<T> + 'static,
+        pass_on: impl AsyncFnOnce(T, &Connection) + 'static,
+    ) {
         if self.process.cut_off.get() {
             return;
         }
-        let (world, connection) = (self.world.clone(), self.connection(shard));
+        let (world, connection, number) = (self.world.clone(), self.connection(shard), self.world.next_number());
         connection.last_arrival.set(connection.last_arrival.get().max(now() + fastrand::u64(1..8)));
         spawn_at(connection.last_arrival.get(), None, async move {
+            connection.unanswered.borrow_mut().insert(number);
+            connection.to_repeat.borrow_mut().insert(number);
             while connection.is_open() {
                 let (term, until) = (world.shards[shard].borrow().term, world.shards[shard].borrow().leaderless_until);
-                if until > now() {
-                    sleep_until(until).await;
+                if until > now() || connection.to_repeat.borrow().first().is_some_and(|first| *first < number) {
+                    sleep_until(until.max(now() + 1)).await;
                     continue;
                 }
+                connection.to_repeat.borrow_mut().remove(&number);
                 connection.known_in.set(term);
-                if serve(&Session { world: world.clone(), connection: connection.clone(), term }).await.is_some() {
-                    return;
+                let relay = connection.relay.get();
+                let served =
+                    serve(&Session { world: world.clone(), connection: connection.clone(), term, relay }).await;
+                if connection.muted_until.get() >= now() {
+                    sleep_until(connection.muted_until.get() + 1).await;
+                }
+                if let Some(served) = served.filter(|_| connection.relay.get() == relay) {
+                    connection.unanswered.borrow_mut().remove(&number);
+                    return pass_on(served, &connection).await;
                 }
             }
         });
@@ -150,14 +204,12 @@ impl Endpoint {
     ) -> Option<T> {
         let (answer, deadline, asker) = (Rc::new(Cell::new(None)), now() + patience, ticket());
         let slot = answer.clone();
-        self.tell(shard, async move |session: &Session| {
-            let served = serve(session).await?;
+        self.send(shard, serve, async move |served, connection| {
             sleep(fastrand::u64(1..8)).await;
-            if session.connection.is_open() && !session.connection.process.cut_off.get() {
+            if connection.is_open() && !connection.process.cut_off.get() {
                 slot.set(Some(served));
                 wake(asker);
             }
-            Some(())
         });
         if let Some(connection) = self.connections.borrow()[shard].as_ref().filter(|_| self.notices_closing) {
             connection.watchers.borrow_mut().push(asker);

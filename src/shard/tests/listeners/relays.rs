@@ -1,0 +1,51 @@
+//! Requests that have run, and that a new relay repeats to the same leader because their answers were lost.
+
+use super::*;
+
+/// A listener that has fetched all three messages, and handled none.
+fn fetched(library: Library) -> (Shard, Listener) {
+    let (mut shard, mut listener) = (Shard::with_group(|_| ()), Listener::new("a", library.language, 2));
+    listener.caller.library = library;
+    shard.send("a1 a2 a3");
+    listener.take_queue(&mut shard);
+    assert_eq!(listener.pull(&mut shard, 0), Ok(3));
+    (shard, listener)
+}
+
+fn java(version: i32) -> Library {
+    Library { language: Language::Java, version, pulls: false }
+}
+
+#[test]
+fn a_late_unlock_frees_nothing_the_second_time_either() {
+    let (mut shard, java4) = fetched(java(409));
+    java4.take_queue(&mut shard);
+    assert_eq!(java4.pull(&mut shard, 0), Ok(3));
+    for _ in 0..2 {
+        shard.turn().stock_unlock(GROUP, java4.name, java4.caller.address, true, &[first_queue()]);
+        shard.turn().stock_relayed(GROUP, java4.caller.address);
+    }
+    let other = Listener::new("b", Language::Java, 3);
+    other.heartbeat(&mut shard, "*").unwrap();
+    assert!(!other.lock(&mut shard));
+}
+
+#[test]
+fn a_listener_is_told_again_to_drop_its_cache() {
+    let (mut shard, java5) = fetched(java(500));
+    shard.turn().reset(Reset { group: GROUP.into(), topic: None, queue: None, to: Start::Latest }).unwrap();
+    for _ in 0..2 {
+        assert!(java5.try_pull(&mut shard, 3, None).unwrap().moved);
+        shard.turn().stock_relayed(GROUP, java5.caller.address);
+    }
+}
+
+#[test]
+fn the_pull_of_a_dropped_go_loop_gets_no_offset_to_commit() {
+    let (mut shard, go) = fetched(Library { language: Language::Go, ..Library::default() });
+    go.take_queue(&mut shard);
+    assert_eq!(go.pull(&mut shard, 0), Ok(3));
+    shard.wait(5_000);
+    shard.turn().stock_relayed(GROUP, go.caller.address);
+    assert!(go.pull(&mut shard, 3).is_err());
+}
