@@ -185,7 +185,7 @@ def test_a_question_about_progress_is_never_answered_with_an_error_that_java_4_w
 def test_a_group_s_retry_topic_has_a_route_and_pulls_stay_with_the_shard_s_address(broker):
     member = Member(broker, "a")
     route = member.connection.call(Code.ROUTE, topic="%RETRY%billing")
-    assert b'"brokerAddrs":{"0":"127.0.0.1:9876"}' in route.body
+    assert f'"brokerAddrs":{{"0":"{broker.remoting}"}}'.encode() in route.body
     assert member.lock()
     assert member.pull(0).fields["suggestWhichBrokerId"] == "0"
 
@@ -197,6 +197,7 @@ def test_a_holder_that_could_not_read_its_offset_goes_on_from_the_progress(broke
     assert first_offset(member.pull(-1)) == 4
 
 
+@pytest.mark.parametrize("broker", ["alone"], indirect=True)
 def test_a_stopping_broker_answers_parked_pulls(broker):
     member = Member(broker, "a")
     assert member.lock()

@@ -53,6 +53,9 @@ IN_THE_RULES = {
     "a_retry_reaches_another_topics_listener": [
         ("shard/failures/retries.rs", "Some(topic) if !reads(&topic) => Addressee::Another,", ""),
     ],
+    "a_poll_goes_on_after_a_lost_answer": [
+        ("shard/delivery/dispatch.rs", "get_or_insert(connection) != connection", "insert(connection) != connection"),
+    ],
     "a_question_about_an_offset_makes_a_group": [
         (
             "shard/stock/offsets.rs",
@@ -97,9 +100,6 @@ IN_THE_CLUSTER = {
     ],
     "retention_takes_unread_messages": [
         ("shard/progress/retention.rs", "below = below.min(self.cursor_or_start(LaneId { group, queue }, None)?);", ""),
-    ],
-    "a_poll_goes_on_after_a_lost_answer": [
-        ("shard/delivery/dispatch.rs", "get_or_insert(connection) != connection", "insert(connection) != connection"),
     ],
     "a_checkpoint_forgets_the_producers": [
         ("shard/state/mod.rs", "self.readers.clear();", "self.readers.clear(); self.producers.clear();"),
