@@ -94,6 +94,14 @@ impl Turn<'_> {
         self.schedule_drop(id, member);
     }
 
+    /// Begins a running cycle anew, because neither its lists nor the member's commits may have got through.
+    pub(super) fn restart_drop(&mut self, group: GroupId, member: MemberId) {
+        let silent_at = self.now.steady + self.silence_to_wait_for(group, member);
+        if let Cycle::Running { lists, until } = &mut self.live_stock(group, member).drops.cycle {
+            (*lists, *until) = (0, silent_at.max(*until));
+        }
+    }
+
     /// A listener that is running can keep a client from dropping a queue, so each further cycle comes later and lasts longer.
     fn schedule_drop(&mut self, id: LaneId, member: MemberId) {
         let can_move = self.stock_of(id.group, member).library.drops_when_moved() && !self.has_lapsed(id.group, member);
@@ -133,10 +141,10 @@ impl Turn<'_> {
     }
 
     /// How long a member's commits must have ceased before its drop counts as done. A client that lost a lock gets no
-    /// new one until it has surely dropped that queue. With several shards it may ask others for its lists, so only the
-    /// end of its commits proves that.
+    /// new one until it has surely dropped that queue. It may have missed our lists or asked other shards for them, so
+    /// only the end of its commits proves that.
     fn silence_to_wait_for(&self, group: GroupId, member: MemberId) -> Millis {
-        if self.has_lapsed(group, member) && self.reads_spread_topic(group, member) { COMMIT_SILENCE } else { 0 }
+        if self.has_lapsed(group, member) { COMMIT_SILENCE } else { 0 }
     }
 
     /// Counts one list that the member asks for, and says whether to leave it out.

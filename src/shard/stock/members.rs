@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use super::{LiveStock, Reader, Stock, StockCaller, StockQueue};
+use super::{LiveStock, Reader, Stock, StockCaller, StockQueue, seeks::Seeks};
 use crate::{
     model::{Millis, Start, names},
     shard::{
@@ -221,11 +221,16 @@ impl Turn<'_> {
     }
 
     /// Call it before a relay's first request for a group. A relay that replaces a broken one keeps the client's address,
-    /// and repeats requests that have run here already. So this leader must trust the member as little as a new one would.
+    /// and repeats requests that have run here already. So the member may have missed any of the latest answers.
     pub fn stock_relayed(&mut self, group: &str, address: SocketAddr) {
-        let Some((group, member)) = self.stock_member(group, address) else { return };
+        let known = self.stock_member(group, address);
+        let Some((group, member)) = known.filter(|(group, id)| !self.stock_of(*group, *id).broadcasting) else {
+            return;
+        };
+        self.restart_drop(group, member);
         let (now, live) = (self.now.steady, self.live_stock(group, member));
         live.doubt_tenures(now);
+        live.seeks.values_mut().for_each(Seeks::doubt_last_commit);
         for queue in live.tenures.keys().chain(live.seeks.keys()).copied().collect::<Vec<_>>() {
             let id = LaneId { group, queue };
             if self.is_begun(id) && matches!(self.reader(id, member), Reader::Moved { .. }) {

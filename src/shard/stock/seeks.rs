@@ -34,6 +34,10 @@ impl Seeks {
     fn new(last: LastCommit, doubted: bool) -> Self {
         Self { last, doubted, sent_back_from: None, may_seek: false }
     }
+
+    pub(super) fn doubt_last_commit(&mut self) {
+        self.last = LastCommit::Unknown;
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -107,8 +107,11 @@ fn a_concurrent_listener_can_take_over_an_orderly_one_s_client_id() {
     }
     concurrent.heartbeat(&mut shard, "*").unwrap();
     assert!(concurrent.pull(&mut shard, 0).is_err());
-    let lists: Vec<_> = (0..4).map(|_| shard.turn().stock_peers(GROUP, concurrent.caller.address)).collect();
-    assert_eq!(lists[3], ["app"]);
+    let list = |_| {
+        shard.wait(4_000);
+        shard.turn().stock_peers(GROUP, concurrent.caller.address)
+    };
+    assert_eq!((0..4).map(list).collect::<Vec<_>>()[3], ["app"]);
     assert_eq!((concurrent.progress(&mut shard), concurrent.pull(&mut shard, 0)), (0, Ok(1)));
 }
 

@@ -166,3 +166,18 @@ fn its_commits_count_in_a_topic_that_was_made_anew_and_is_still_short_of_its_old
     lite.0.commit(&mut shard, 2);
     assert_eq!(lag(&mut shard), 0);
 }
+
+#[test]
+fn commits_that_a_new_relay_repeats_are_no_seek() {
+    let mut shard = unordered();
+    let lite = Lite::new(2, "*").begin(&mut shard);
+    assert_eq!(lite.pull(&mut shard, 2), 4);
+    lite.0.commit(&mut shard, 3);
+    let other = Listener::new("java", Language::Java, 3);
+    other.heartbeat(&mut shard, "*").unwrap();
+    assert_eq!((other.progress(&mut shard), other.pull(&mut shard, 3)), (3, Ok(1)));
+    other.commit(&mut shard, 4);
+    shard.turn().stock_relayed(GROUP, lite.0.caller.address);
+    [2, 3].into_iter().for_each(|offset| lite.0.commit(&mut shard, offset));
+    assert_eq!(lag(&mut shard), 0);
+}

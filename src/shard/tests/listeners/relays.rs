@@ -49,3 +49,26 @@ fn the_pull_of_a_dropped_go_loop_gets_no_offset_to_commit() {
     shard.turn().stock_relayed(GROUP, go.caller.address);
     assert!(go.pull(&mut shard, 3).is_err());
 }
+
+#[test]
+fn a_listener_whose_lock_ran_out_gets_no_new_one_while_it_has_the_queue_whatever_lists_it_has_missed() {
+    let (mut shard, java4) = fetched(java(409));
+    shard.wait(32_000);
+    java4.heartbeat(&mut shard, "*").unwrap();
+    assert!(!java4.lock(&mut shard));
+    let miss_lists =
+        |shard: &mut Shard| (0..3).for_each(|_| drop(shard.turn().stock_peers(GROUP, java4.caller.address)));
+    miss_lists(&mut shard);
+    assert!(!java4.lock(&mut shard));
+    shard.wait(8_000);
+    shard.turn().stock_relayed(GROUP, java4.caller.address);
+    for _ in 0..3 {
+        miss_lists(&mut shard);
+        assert!(!java4.lock(&mut shard));
+        java4.commit(&mut shard, 0);
+        shard.wait(5_000);
+    }
+    shard.wait(2_000);
+    miss_lists(&mut shard);
+    assert!(java4.lock(&mut shard));
+}
