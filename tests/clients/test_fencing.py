@@ -65,7 +65,11 @@ def test_a_former_holder_gets_its_queue_back_only_after_dropping_it(broker):
     successor.unlock()
     assert not frozen.lock()
     # It asks for its topic and for its retry topic, in any order.
-    assert [frozen.peers() for _ in range(4)] == [["b"], ["b"], ["b"], ["a", "b"]]
+    began = time.monotonic()
+    assert [frozen.peers() for _ in range(3)] == [["b"]] * 3
+    # It may have missed those answers, so it stays out for longer than it takes between two commits.
+    wait_for("its return", lambda: frozen.peers() == ["a", "b"])
+    assert time.monotonic() - began > 5
     assert frozen.lock()
 
 
