@@ -25,6 +25,7 @@ use super::{
     batch::Batches,
     fetch::{Background, Fetch, Fetcher},
     membership::ReplicaView,
+    pace::Pace,
     waiters::Waiters,
 };
 use crate::shard::{Effects, Interest, Leader, Log, Now, Sabotage, Skew, Steady, Turn, Wanted};
@@ -54,6 +55,7 @@ pub struct Leadership {
     pub(super) core: Mutex<Core>,
     /// Wakes the sequencer.
     pub(super) decided: Notify,
+    pub(super) pace: Pace,
     pub(super) replica_view: Mutex<ReplicaView>,
     pub(super) fetcher: Arc<Fetcher>,
     /// For the queues that a poll has passed over, because it found messages in others.
@@ -88,6 +90,7 @@ impl Leadership {
             term,
             core: Mutex::new(core),
             decided: Notify::new(),
+            pace: Pace::new(),
             replica_view: Mutex::default(),
             fetcher,
             poll_fetches: Background::default(),
@@ -261,7 +264,7 @@ impl Leadership {
         };
         tokio::task::yield_now().await;
         loop {
-            match step() {
+            match self.pace.take(step).await {
                 Ok(seen) => return seen,
                 Err(fetch) => fetch.await,
             }

@@ -24,6 +24,7 @@ mod membership;
 mod network;
 mod node;
 pub mod offline;
+mod pace;
 mod peer;
 mod peer_service;
 mod poll;

@@ -93,7 +93,7 @@ impl Leadership {
         };
         let (mut waiter, mut pass, mut was_postponed) = (Waiter::default(), Pass::default(), false);
         loop {
-            match step(&mut waiter, &mut pass, was_postponed) {
+            match self.pace.take(|| step(&mut waiter, &mut pass, was_postponed)).await {
                 Next::Answer(found, None) => return found,
                 Next::Answer(found, Some(committed)) => {
                     Answer(committed).await;

@@ -97,6 +97,7 @@ impl Leadership {
         tokio::select! {
             never = self.keep_ticking() => never,
             never = self.release_delays() => never,
+            never = self.pace.run() => never,
         }
     }
 

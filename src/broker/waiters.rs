@@ -109,13 +109,16 @@ impl Drop for Waiter {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+    use std::{
+        sync::atomic::{AtomicU64, Ordering::Relaxed},
+        time::Duration,
+    };
 
     use tokio::task::JoinSet;
 
     use super::*;
     use crate::{
-        broker::{Broker, Config, Leadership, OsHost, Role},
+        broker::{Attempt, Broker, Config, Leadership, OsHost, Role},
         model::{GroupConfig, Message, Ordering, TopicConfig, limits},
         shard::Turn,
         store::OsDisk,
@@ -186,7 +189,7 @@ mod tests {
 
         /// Polls try again by themselves only after 20 s, so within this time they must have been woken.
         async fn next(&mut self) -> Result<usize, crate::model::Refusal> {
-            let next = tokio::time::timeout(std::time::Duration::from_secs(15), self.polls.join_next());
+            let next = tokio::time::timeout(Duration::from_secs(15), self.polls.join_next());
             next.await.expect("a poll was woken").unwrap().unwrap()
         }
     }
@@ -214,6 +217,28 @@ mod tests {
         for _ in 0..WORKERS / 2 {
             assert!(workers.next().await.is_err());
         }
+        workers.leadership.broker().stop().await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn other_work_runs_between_the_turns_of_slow_polls_that_arrive_together() {
+        let workers = Workers::start().await;
+        let (tries, mut polls) = (Arc::new(AtomicU64::new(0)), JoinSet::new());
+        for _ in 0..WORKERS {
+            let (leadership, tries) = (workers.leadership.clone(), tries.clone());
+            let slow = move |_: &mut Turn<'_>| {
+                std::thread::sleep(Duration::from_millis(2));
+                Attempt::Done(tries.fetch_add(1, Relaxed))
+            };
+            polls.spawn(async move { leadership.poll(Duration::ZERO, slow).await });
+        }
+        let mut seen = vec![0];
+        while seen[seen.len() - 1] < WORKERS {
+            tokio::task::yield_now().await;
+            seen.push(tries.load(Relaxed));
+        }
+        seen.dedup();
+        assert!(seen.len() > 30, "{seen:?}");
         workers.leadership.broker().stop().await.unwrap();
     }
 
@@ -264,8 +289,7 @@ mod tests {
                     let messages = [(at as u16, Message { body: "job".into(), ..Message::default() })];
                     leadership.ask(|turn| turn.send(topic, None, &messages)).await.unwrap();
                 };
-                let both =
-                    tokio::time::timeout(std::time::Duration::from_secs(15), async { tokio::join!(polling, sending) });
+                let both = tokio::time::timeout(Duration::from_secs(15), async { tokio::join!(polling, sending) });
                 assert_eq!(both.await.expect("the poll was woken").0.unwrap().handouts[0].topic, *topic);
                 assert!(tries.load(Relaxed) <= 18);
             }
