@@ -16,6 +16,7 @@ mod levels;
 mod notebook;
 mod open_files;
 mod promises;
+mod refused_sends;
 mod replicas;
 mod resources;
 mod retries;

@@ -24,7 +24,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::{pending::Pending, relay::Relay, session::Session};
+use self::{
+    pending::{Pending, Refusals},
+    relay::Relay,
+    session::Session,
+};
 use super::{
     Context,
     access::{Principal, Rights},
@@ -128,9 +132,10 @@ pub async fn serve(
     let mut held = None;
     let mut patrol = tokio::time::interval_at(Instant::now() + HOLD_LIMIT / 3, HOLD_LIMIT / 3);
     loop {
-        let mut slice = 0;
-        while let Some(frame) =
-            held.take().map_or_else(|| reader.buffered().map_err(io::Error::other), |frame| Ok(Some(frame)))?
+        let (mut slice, paused) = (0, held.is_none() && front.pauses_after_refusal());
+        while !paused
+            && let Some(frame) =
+                held.take().map_or_else(|| reader.buffered().map_err(io::Error::other), |frame| Ok(Some(frame)))?
         {
             let permit = pending::is_bulk(&frame).then(|| intake.permit_for(&frame));
             if front.pending.is_full() || matches!(permit, Some(None)) {
@@ -153,9 +158,6 @@ pub async fn serve(
             }
         }
         intake.end_turn();
-        if let (None, Upstream::Here(session)) = (&held, &mut front.upstream) {
-            session.caught_up();
-        }
         let pending = front.pending.clone();
         let input = async {
             outbox.drained_to(BACKLOG_BYTES).await;
@@ -163,6 +165,7 @@ pub async fn serve(
             match &held {
                 Some(frame) if pending::is_bulk(frame) => intake.wait_for_turn(frame, reader.held()).await,
                 Some(_) => Ok(true),
+                None if paused => pending.wait_for_stock_sends().map(|()| Ok(true)).await,
                 None => intake.fill(&mut reader).await,
             }
         };
@@ -230,6 +233,14 @@ enum Progress {
 }
 
 impl Upstream {
+    fn forget_refusals(&mut self) {
+        match self {
+            Self::Here(session) => session.stock.sending.forget_refusals(),
+            Self::Relay(relay) => relay.confirm_answers(),
+            Self::None(_) => {}
+        }
+    }
+
     async fn run(&mut self) -> Progress {
         match self {
             Self::Relay(relay) => relay.failed().map(|()| Progress::RelayFailed).await,
@@ -260,8 +271,30 @@ impl Front<'_> {
         }
     }
 
+    /// A refused send bars its key until no send can be repeated any more, or its repeat could be stored behind a later
+    /// one. So newly read requests wait until every send has its answer. Behind a relay, only the client's own replica
+    /// knows when that is.
+    fn pauses_after_refusal(&mut self) -> bool {
+        if self.has_confirming_relay() {
+            return false;
+        }
+        let refusals = self.pending.take_refusals();
+        if refusals == Refusals::Answered {
+            self.upstream.forget_refusals();
+        }
+        refusals == Refusals::Open
+    }
+
+    /// During an upgrade, the older version's relays name no generation and confirm no answers.
+    fn has_confirming_relay(&self) -> bool {
+        self.caller.way == Way::Relayed && self.generation.is_some()
+    }
+
     fn admit(&mut self, frame: Frame, permit: Option<load::SendPermit>) {
         if frame.is_reply() {
+            if self.has_confirming_relay() {
+                self.upstream.forget_refusals();
+            }
             return;
         }
         self.movable = go_away::is_understood(&frame);

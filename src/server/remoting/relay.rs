@@ -2,6 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use tokio::{io::AsyncRead, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -13,8 +14,9 @@ use crate::{
     broker::{Introduce, Purpose},
     server::Context,
     wire::{
-        Encoding, Frame, FrameReader, Outbox, Request,
+        Encoding, Fields, Frame, FrameReader, Outbox, Request,
         native::{Generation, Hello},
+        stock::status,
     },
 };
 
@@ -61,6 +63,11 @@ impl Relay {
         self.outbox.send(&Frame { encoding: Encoding::Binary, opaque: responder.number as i32, ..frame.relayed() });
     }
 
+    /// Tells the leader that the client has been given the answers to all its sends. No other reply goes that way.
+    pub fn confirm_answers(&self) {
+        self.outbox.send(&Frame::default().reply_to().frame(status::SUCCESS, Fields::default(), Bytes::new()));
+    }
+
     /// Must not be awaited again once it has ended.
     pub async fn failed(&mut self) {
         let _ = (&mut self.task).await;
@@ -87,7 +94,11 @@ async fn pass_back(
             Introduce::decode_reply(&frame).map_err(io::Error::other)?;
         } else if frame.is_reply() {
             let Frame { code, remark, fields, body, opaque, .. } = frame;
-            pending.responder(opaque).write(|to, out| Frame { remark, ..to.frame(code, fields, body) }.encode(out));
+            let responder = pending.responder(opaque);
+            if code != status::SUCCESS {
+                responder.note_refusal();
+            }
+            responder.write(|to, out| Frame { remark, ..to.frame(code, fields, body) }.encode(out));
         } else {
             pending.outbox.send(&frame);
         }

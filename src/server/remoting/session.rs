@@ -76,13 +76,6 @@ impl Session {
         }
     }
 
-    /// All that the client had sent has reached [`Self::handle`].
-    pub fn caught_up(&mut self) {
-        if self.held.is_empty() {
-            self.stock.sending.caught_up();
-        }
-    }
-
     /// The client goes on in another session, so its consumers have not left.
     pub fn hand_over(&mut self) {
         self.stock.is_known = false;

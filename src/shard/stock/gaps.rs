@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The keys for which a connection's send was refused, each with its topic and producer group. The connection begins
-/// with an empty set again whenever all that its client had sent has been handled.
+/// with an empty set again once its client has been given the answers to all its sends.
 #[derive(Default)]
 pub struct RefusedKeys(FxHashSet<u64>);
 

@@ -75,6 +75,10 @@ struct Call<'a> {
     responder: Option<Responder>,
 }
 
+pub fn is_send(request_code: i16) -> bool {
+    matches!(request_code, code::SEND | code::SEND_SHORT | code::SEND_BATCH)
+}
+
 pub fn is_pull(frame: &Frame) -> bool {
     matches!(frame.code, code::PULL | code::LITE_PULL)
 }
@@ -130,10 +134,11 @@ fn only_tags() -> Refusal {
 }
 
 pub fn refusal(to: ReplyTo, request_code: i16, refusal: &Refusal) -> Frame {
-    let is_send = matches!(request_code, code::SEND | code::SEND_SHORT | code::SEND_BATCH);
     let status = match refusal.kind {
         // Clients do not retry a send that is refused with this status.
-        RefusalKind::Invalid | RefusalKind::Unsupported | RefusalKind::Conflict if is_send => status::ILLEGAL_MESSAGE,
+        RefusalKind::Invalid | RefusalKind::Unsupported | RefusalKind::Conflict if is_send(request_code) => {
+            status::ILLEGAL_MESSAGE
+        }
         RefusalKind::Unsupported => status::UNSUPPORTED,
         RefusalKind::NoTopic => status::NO_TOPIC,
         RefusalKind::NoGroup => status::NO_GROUP,

@@ -23,8 +23,7 @@ impl Sending {
         self.disconnect
     }
 
-    /// All that the client had sent has been handled.
-    pub fn caught_up(&mut self) {
+    pub fn forget_refusals(&mut self) {
         self.refused = RefusedKeys::default();
     }
 }
