@@ -45,13 +45,16 @@ fn read(turn: &Turn<'_>, world: &World, handed: Dispatched) -> Work {
 async fn hand_out(session: &Session, hand: impl Fn(&mut Turn<'_>) -> Result<Dispatched>) -> Option<Result<Work>> {
     let attempt = |turn: &mut Turn<'_>, is_unprompted: bool| {
         // Only a retry can fall due between two ticks without an event. In queue order it frees other messages too.
-        let mut lanes = turn.state.groups.values().flat_map(|group| group.busy_lanes());
-        let is_due = lanes.any(|(_, lane)| lane.by_hold.backoff.first().is_some_and(|(at, _)| *at <= turn.now.time));
-        drop(lanes);
+        let lanes = turn.state.groups.iter().flat_map(|(id, group)| group.busy_lanes().map(move |lane| (*id, lane)));
+        let due: Vec<_> = lanes
+            .filter(|(_, (_, lane))| lane.by_hold.backoff.first().is_some_and(|(at, _)| *at <= turn.now.time))
+            .map(|(group, (queue, _))| (group, queue))
+            .collect();
         let handed = turn.in_all_parts(&hand);
         if let Ok(handed) = &handed
             && is_unprompted
         {
+            let is_due = handed.handouts.iter().any(|handout| due.contains(&(handed.group, handout.queue)));
             assert!(handed.is_empty() || is_due, "nothing has woken a poll that could have had {handed:?}");
         }
         let waits = handed.as_ref().ok().filter(|it| it.is_empty()).map(|it| it.waiting.interests.clone());
