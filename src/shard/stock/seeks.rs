@@ -36,7 +36,11 @@ impl Seeks {
     }
 
     pub(super) fn doubt_last_commit(&mut self) {
-        self.last = LastCommit::Unknown;
+        self.last = match self.last {
+            LastCommit::None => LastCommit::None,
+            LastCommit::At(last) | LastCommit::Repeating(last) => LastCommit::Repeating(last),
+            LastCommit::Unknown | LastCommit::Perhaps(_) => LastCommit::Unknown,
+        };
     }
 }
 
@@ -48,8 +52,28 @@ enum LastCommit {
     At(Offset),
     /// It may have committed to an earlier leader, or on an earlier connection.
     Unknown,
-    /// The first commit that was seen after `Unknown`, which may be a repeat of an old one.
+    /// Like `At`, and a new relay may repeat the lower commits that came before it.
+    Repeating(Offset),
+    /// The first commit that was seen after `Unknown` or `Repeating`, which may be a repeat of an old one.
     Perhaps(Offset),
+}
+
+impl LastCommit {
+    fn offset(self) -> Option<Offset> {
+        match self {
+            Self::None | Self::Unknown => None,
+            Self::At(last) | Self::Repeating(last) | Self::Perhaps(last) => Some(last),
+        }
+    }
+
+    /// What a commit of `offset` is to be compared with.
+    fn before(self, offset: Offset) -> Self {
+        match self {
+            Self::Repeating(last) if offset < last => Self::Unknown,
+            Self::Repeating(last) => Self::At(last),
+            other => other,
+        }
+    }
 }
 
 impl Turn<'_> {
@@ -97,8 +121,7 @@ impl Turn<'_> {
         seeks.may_seek |= looked_up;
         if chose {
             seeks.doubted = false;
-            let known = if let LastCommit::At(last) = seeks.last { Some(last) } else { None };
-            seeks.last = told.flatten().or(known).map_or(LastCommit::None, LastCommit::At);
+            seeks.last = told.flatten().or(seeks.last.offset()).map_or(LastCommit::None, LastCommit::At);
         }
         let seeks = *seeks;
         let is_new = !self.state.lane(id).live.readers.contains_key(&member);
@@ -167,12 +190,13 @@ impl Turn<'_> {
         if offset > self.log.end(id.queue) {
             return Err(Refusal::invalid(format!("offset {offset} is past the end of queue {}", id.queue.number)));
         }
-        let seeks @ Seeks { last: before, doubted, .. } = self.catch_up(id, member, offset, address)?;
+        let seeks = self.catch_up(id, member, offset, address)?;
+        let (before, doubted) = (seeks.last.before(offset), seeks.doubted);
         // From here on the commit is remembered, and a repeat of it would be ignored.
         self.log.no_postponing();
         let may_repeat = before == LastCommit::Unknown || before == LastCommit::Perhaps(offset);
         let last = if may_repeat { LastCommit::Perhaps(offset) } else { LastCommit::At(offset) };
-        let has_gone_back = matches!(before, LastCommit::At(before) | LastCommit::Perhaps(before) if offset < before);
+        let has_gone_back = before.offset().is_some_and(|before| offset < before);
         let sent_back_from = seeks.sent_back_from.filter(|from| offset <= *from && !has_gone_back);
         self.keep_seeks(id, member, Seeks { last, sent_back_from, ..seeks });
         let (reader, progress) = (self.reader(id, member), self.stock_resume_at(id));
@@ -196,7 +220,7 @@ impl Turn<'_> {
         }
         // An offset below the progress moves the group back, unless the member's own commits are rising. Then it is
         // only behind the other members.
-        if !matches!(before, LastCommit::At(before) | LastCommit::Perhaps(before) if before < offset) {
+        if before.offset().is_none_or(|before| offset <= before) {
             self.move_to(id, self.target(id, Start::Offset(offset))?);
             if self.state.lane(id).by_hold.out.is_empty() {
                 self.emit(Change::Rewound(id, false));

@@ -181,3 +181,26 @@ fn commits_that_a_new_relay_repeats_are_no_seek() {
     [2, 3].into_iter().for_each(|offset| lite.0.commit(&mut shard, offset));
     assert_eq!(lag(&mut shard), 0);
 }
+
+#[test]
+fn after_a_new_relay_its_last_commit_is_no_seek_despite_a_look_up_and_a_further_one_counts() {
+    let mut shard = unordered();
+    let lite = Lite::new(2, "*").begin(&mut shard);
+    assert_eq!(lite.pull(&mut shard, 2), 4);
+    shard.turn().stock_relayed(GROUP, lite.0.caller.address);
+    lite.0.commit(&mut shard, 3);
+    assert_eq!(lag(&mut shard), 1);
+
+    let other = Listener::new("java", Language::Java, 3);
+    other.heartbeat(&mut shard, "*").unwrap();
+    assert_eq!((other.progress(&mut shard), other.pull(&mut shard, 3)), (3, Ok(1)));
+    other.commit(&mut shard, 4);
+    let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
+    for commits_before_look_up in [0, 1] {
+        shard.turn().stock_relayed(GROUP, lite.0.caller.address);
+        (0..commits_before_look_up).for_each(|_| lite.0.commit(&mut shard, 3));
+        shard.turn().stock_looked_up(lite.0.caller.address, queue, 4);
+        lite.0.commit(&mut shard, 3);
+        assert_eq!(lag(&mut shard), 0);
+    }
+}
