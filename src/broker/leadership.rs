@@ -55,7 +55,7 @@ pub struct Leadership {
     pub(super) core: Mutex<Core>,
     /// Wakes the sequencer.
     pub(super) decided: Notify,
-    pub(super) pace: Pace,
+    pub pace: Pace,
     pub(super) replica_view: Mutex<ReplicaView>,
     pub(super) fetcher: Arc<Fetcher>,
     /// For the queues that a poll has passed over, because it found messages in others.
@@ -211,10 +211,10 @@ impl Leadership {
         Answer(answer)
     }
 
-    /// Takes the turn again for as long as it is postponed.
+    /// Takes the turn at the leader's [`Pace`], and again for as long as it is postponed.
     pub async fn decide_fetching<T: Send + 'static>(&self, mut decide: impl FnMut(&mut Turn<'_>) -> T) -> Answer<T> {
         loop {
-            match self.try_ask(&mut decide) {
+            match self.pace.take(|| self.try_ask(&mut decide)).await {
                 Ok(answer) => return answer,
                 Err(fetch) => fetch.await,
             }

@@ -63,6 +63,7 @@ pub use host::{Host, Job, OsHost, Thread};
 pub use leadership::Leadership;
 pub use machine::state_of;
 pub use node::Identity;
+pub use pace::ROUND;
 pub use peer::{Introduce, Purpose};
 use poll::Attempt;
 pub use rollback::Sender;

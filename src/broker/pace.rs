@@ -1,22 +1,23 @@
-//! Keeping the turns of many polls from crowding out Raft and the other requests, which run on the same threads.
+//! Keeping a burst of requests from crowding out Raft and the sends, which run on the same threads.
 //!
-//! A new leader gets every waiting poll at once. They go in rounds, in order of arrival, and whatever else is ready runs
-//! between two rounds.
+//! A new leader gets every waiting poll at once, and a rebalance makes every member of a group speak. Such requests go in
+//! rounds, in order of arrival, and whatever else is ready runs between two rounds.
 
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, Semaphore},
+    sync::{Notify, Semaphore, SemaphorePermit},
     time::Instant,
 };
 
 /// A round has as many turns as would have taken this long in the one before.
-const ROUND: Duration = Duration::from_millis(2);
-/// This bounds a round whose turns are suddenly slow.
-const MOST_TURNS: u32 = 64;
+pub const ROUND: Duration = Duration::from_millis(4);
+/// A round whose turns are suddenly slow is cut short after this time.
+const OVERRUN: Duration = Duration::from_millis(20);
+const MOST_TURNS: u32 = 512;
 
-pub(super) struct Pace {
+pub struct Pace {
     /// A permit for each turn that is left in this round.
     turns: Semaphore,
     used_up: Notify,
@@ -37,21 +38,39 @@ impl Round {
 }
 
 impl Pace {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { turns: Semaphore::new(1), used_up: Notify::new(), round: Mutex::default() }
     }
 
     /// Takes `turn` in the first round that has room for it.
-    pub async fn take<T>(&self, turn: impl FnOnce() -> T) -> T {
+    pub(super) async fn take<T>(&self, turn: impl FnOnce() -> T) -> T {
+        self.enter().await;
+        self.count(turn)
+    }
+
+    /// Waits for room in a round. The turn must then go through [`Self::count`].
+    pub async fn enter(&self) {
         self.ask_for_round();
-        if let Ok(permit) = self.turns.acquire().await {
-            permit.forget();
-        }
+        while self.turns.acquire().await.is_ok_and(|permit| !self.spend(permit)) {}
+    }
+
+    /// Like [`Self::enter`], if that would not wait.
+    pub fn try_enter(&self) -> bool {
+        self.turns.try_acquire().is_ok_and(|permit| self.spend(permit))
+    }
+
+    pub fn count<T>(&self, turn: impl FnOnce() -> T) -> T {
         let (began, result) = (Instant::now(), turn());
         let mut round = self.round.lock();
         *round = Round { turns: round.turns + 1, took: round.took + began.elapsed() };
-        self.ask_for_round();
         result
+    }
+
+    /// Says whether the permit is still good.
+    fn spend(&self, permit: SemaphorePermit<'_>) -> bool {
+        permit.forget();
+        self.ask_for_round();
+        self.round.lock().took < OVERRUN
     }
 
     fn ask_for_round(&self) {
@@ -60,8 +79,8 @@ impl Pace {
         }
     }
 
-    /// Begins the rounds. Once this is dropped, no turn waits any more.
-    pub async fn run(&self) -> ! {
+    /// Begins the rounds. Once this is dropped, [`Self::enter`] no longer waits.
+    pub(super) async fn run(&self) -> ! {
         let _closing = scopeguard::guard(&self.turns, Semaphore::close);
         loop {
             self.used_up.notified().await;
@@ -76,12 +95,32 @@ impl Pace {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
+    use futures_util::future::join_all;
+
     use super::*;
 
     #[test]
     fn a_round_shrinks_to_fit_its_time_at_once_and_grows_by_doubling() {
         let next = |turns, micros| Round { turns, took: Duration::from_micros(micros) }.turns_in_next();
-        assert_eq!([next(64, 64_000), next(64, 640_000), next(0, 0)], [2, 1, 1]);
-        assert_eq!([next(1, 0), next(8, 80), next(64, 640)], [2, 16, 64]);
+        assert_eq!([next(64, 64_000), next(64, 640_000), next(0, 0)], [4, 1, 1]);
+        assert_eq!([next(1, 0), next(8, 80), next(512, 512)], [2, 16, 512]);
+    }
+
+    #[tokio::test]
+    async fn a_large_round_whose_turns_are_suddenly_slow_is_cut_short() {
+        let (pace, taken) = (Pace::new(), Cell::new(0));
+        pace.turns.add_permits(100);
+        let slow = || {
+            std::thread::sleep(OVERRUN / 4);
+            taken.set(taken.get() + 1);
+        };
+        let mut all = join_all((0..20).map(|_| pace.take(slow)));
+        assert!(futures_util::poll!(&mut all).is_pending() && taken.get() <= 4);
+        tokio::select! {
+            never = pace.run() => never,
+            _ = all => assert_eq!(taken.get(), 20),
+        }
     }
 }

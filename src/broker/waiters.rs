@@ -238,7 +238,7 @@ mod tests {
             seen.push(tries.load(Relaxed));
         }
         seen.dedup();
-        assert!(seen.len() > 30, "{seen:?}");
+        assert!(seen.len() > 10, "{seen:?}");
         workers.leadership.broker().stop().await.unwrap();
     }
 

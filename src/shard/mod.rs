@@ -45,7 +45,7 @@ pub use sending::resend::{RESEND_WINDOW, Resends};
 pub use sending::room::DiskRoom;
 pub use sending::senders::{Disconnect, Producer, SLOW_ANSWER};
 pub use state::{State, change::Change, group::GroupId};
-pub use stock::{Library, Pull, Pulled, RefusedKeys, StockCaller, StockConsumer, StockQueue, StockSend};
+pub use stock::{Gaps, Library, Pull, Pulled, StockCaller, StockConsumer, StockQueue, StockSend};
 pub use wake::Interest;
 
 use self::{

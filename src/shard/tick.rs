@@ -78,6 +78,7 @@ impl Turn<'_> {
                 if spans(1_000, began) {
                     self.follow_broadcasters(id);
                     self.remind_to_drop(id);
+                    self.rebalance_if_owed(id);
                 }
             }
             if forgets {

@@ -44,6 +44,8 @@ pub mod code {
     pub const SEND_BATCH: i16 = 320;
     pub const TOPIC_CONFIG: i16 = 351;
     pub const LITE_PULL: i16 = 361;
+    /// Our own, from a replica: a copy of a send that it is about to repeat, to see whether that is stored already.
+    pub const REVIEW_SEND: i16 = 19_999;
 }
 
 /// Reply codes.

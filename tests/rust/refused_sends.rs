@@ -1,4 +1,4 @@
-//! A stock send whose refusal is lost is tried again, and must not end up behind a later send of its key.
+//! A stock send whose refusal is lost is repeated by its replica, and must not end up behind a later send to its queue.
 
 use std::time::Duration;
 
@@ -19,8 +19,10 @@ use crate::harness::*;
 const LATE: &str = "late";
 const A_MOMENT: Duration = Duration::from_millis(60);
 
-fn send(topic: &str, body: &'static str) -> Frame {
-    let properties = Properties::from_pairs([(properties::KEY, "k"), (properties::ID, body)]).unwrap();
+/// `named` is how many it has of an id and a key.
+fn send(topic: &str, body: &'static str, named: usize) -> Frame {
+    let properties =
+        Properties::from_pairs([(properties::ID, body), (properties::KEY, "k")].into_iter().take(named)).unwrap();
     let properties = str::from_utf8(properties.encoded()).unwrap();
     Frame::request(code::SEND_SHORT, fields!["a" => "senders", "b" => topic, "e" => 0, "i" => properties], body.into())
 }
@@ -37,39 +39,37 @@ async fn declare(shard: &Shard) {
 
 #[tokio::test]
 async fn sends_whose_answers_are_lost_with_a_relay_or_a_leader_keep_their_order() {
-    for leader_dies in [false, true] {
+    for (leader_dies, named) in [(false, 0), (false, 1), (false, 2), (true, 1), (true, 2)] {
         let mut shard = Shard::of_three(1, group()).await;
         let leader = shard.leader().await;
         let follower = (leader + 1) % 3;
         let connection = Connection::over(TcpStream::connect(shard.address(follower)).await.unwrap());
-        assert_eq!(offset_of(connection.call(send(TOPIC, "opens the relay"))).await, Some(0));
+        assert_eq!(offset_of(connection.call(send(TOPIC, "opens the relay", named))).await, Some(0));
 
         shard.network.block(shard.node(leader), shard.node(follower));
-        let first = connection.call(send(LATE, "first"));
+        let first = connection.call(send(LATE, "first", named));
         sleep(A_MOMENT).await;
         declare(&shard).await;
-        let second = connection.call(send(LATE, "second"));
+        let [second, third] = ["second", "third"].map(|body| connection.call(send(LATE, body, named)));
         sleep(A_MOMENT).await;
         if leader_dies {
             shard.kill(leader);
         }
         shard.network.sever(shard.node(follower));
         shard.network.heal();
-        assert_eq!([offset_of(first).await, offset_of(second).await], [Some(0), Some(1)]);
+        let mut offsets = Vec::new();
+        for reply in [first, second, third] {
+            offsets.extend(offset_of(reply).await);
+        }
+        offsets.push(offset_of(connection.call(send(LATE, "again", named))).await.unwrap());
+        assert!(offsets.len() > 1 && offsets.iter().copied().eq(0..offsets.len() as u64), "{offsets:?}");
     }
 }
 
 #[tokio::test]
-async fn a_key_goes_on_once_its_refusals_are_answered_on_every_replica() {
-    let shard = Shard::of_three(1, group()).await;
-    let mut connections = Vec::new();
-    for replica in 0..3 {
-        let connection = Connection::over(TcpStream::connect(shard.address(replica)).await.unwrap());
-        assert_eq!(offset_of(connection.call(send(LATE, "refused"))).await, None);
-        connections.push(connection);
-    }
-    declare(&shard).await;
-    for ((connection, body), offset) in connections.iter().zip(["a", "b", "c"]).zip(0..) {
-        assert_eq!(offset_of(connection.call(send(LATE, body))).await, Some(offset));
-    }
+async fn a_client_cannot_ask_for_the_review_of_a_send() {
+    let shard = Shard::lone(1, group()).await;
+    let connection = Connection::over(TcpStream::connect(shard.address(0)).await.unwrap());
+    let reply = connection.call(Frame { code: code::REVIEW_SEND, ..send(TOPIC, "x", 1) }).await.unwrap();
+    assert_eq!(reply.code, status::UNSUPPORTED);
 }

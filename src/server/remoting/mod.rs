@@ -25,7 +25,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::{
-    pending::{Pending, Refusals},
+    pending::{Pending, Responder},
     relay::Relay,
     session::Session,
 };
@@ -45,6 +45,7 @@ use crate::{
     wire::{
         Frame, FrameReader, Outbox, Request, SILENCE_LIMIT, Stream,
         native::{Generation, Greeting, Hello},
+        stock::code,
     },
 };
 
@@ -85,14 +86,22 @@ enum Upstream {
     Relay(Relay),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// No request has needed the leader, so no relay is opened.
+    Unused,
+    Used,
+    /// It has had a [`Session`] on this replica.
+    Served,
+}
+
 struct Front<'a> {
     context: &'a Arc<Context>,
     caller: Caller,
     pending: Arc<Pending>,
     role: Role,
     upstream: Upstream,
-    /// Whether any request has needed the leader. Until then no relay is opened.
-    used: bool,
+    stage: Stage,
     /// Whether the client moves to another replica when told to.
     movable: bool,
     /// As the client has named it, or else made up for its relays.
@@ -122,7 +131,7 @@ pub async fn serve(
         pending,
         role,
         upstream: Upstream::None(Instant::now()),
-        used: false,
+        stage: Stage::Unused,
         movable: false,
         generation: relayed_as,
         heard_at: Instant::now(),
@@ -132,10 +141,9 @@ pub async fn serve(
     let mut held = None;
     let mut patrol = tokio::time::interval_at(Instant::now() + HOLD_LIMIT / 3, HOLD_LIMIT / 3);
     loop {
-        let (mut slice, paused) = (0, held.is_none() && front.pauses_after_refusal());
-        while !paused
-            && let Some(frame) =
-                held.take().map_or_else(|| reader.buffered().map_err(io::Error::other), |frame| Ok(Some(frame)))?
+        let mut slice = 0;
+        while let Some(frame) =
+            held.take().map_or_else(|| reader.buffered().map_err(io::Error::other), |frame| Ok(Some(frame)))?
         {
             let permit = pending::is_bulk(&frame).then(|| intake.permit_for(&frame));
             if front.pending.is_full() || matches!(permit, Some(None)) {
@@ -158,6 +166,9 @@ pub async fn serve(
             }
         }
         intake.end_turn();
+        if let (None, Upstream::Here(session)) = (&held, &mut front.upstream) {
+            session.caught_up();
+        }
         let pending = front.pending.clone();
         let input = async {
             outbox.drained_to(BACKLOG_BYTES).await;
@@ -165,7 +176,6 @@ pub async fn serve(
             match &held {
                 Some(frame) if pending::is_bulk(frame) => intake.wait_for_turn(frame, reader.held()).await,
                 Some(_) => Ok(true),
-                None if paused => pending.wait_for_stock_sends().map(|()| Ok(true)).await,
                 None => intake.fill(&mut reader).await,
             }
         };
@@ -202,11 +212,7 @@ pub async fn serve(
     }
     // One-way sends and commits must not be lost with a connection that closes right after them. A client that has
     // closed waits for no answer, and may be on its next connection already.
-    tokio::select! {
-        biased;
-        _ = timeout(Duration::from_secs(2), front.pending.finished(context.draining.is_cancelled())) => {}
-        () = async { while front.upstream.run().await == Progress::HandledHeld {} } => {}
-    }
+    timeout(Duration::from_secs(2), front.finish()).await.unwrap_or_default();
     if !context.draining.is_cancelled() || front.caller.way == Way::Relayed {
         return Ok(());
     }
@@ -233,14 +239,6 @@ enum Progress {
 }
 
 impl Upstream {
-    fn forget_refusals(&mut self) {
-        match self {
-            Self::Here(session) => session.stock.sending.forget_refusals(),
-            Self::Relay(relay) => relay.confirm_answers(),
-            Self::None(_) => {}
-        }
-    }
-
     async fn run(&mut self) -> Progress {
         match self {
             Self::Relay(relay) => relay.failed().map(|()| Progress::RelayFailed).await,
@@ -255,6 +253,7 @@ impl Front<'_> {
         match self.caller.way {
             Way::Barred => Err(Unauthenticated.because("this broker requires TLS; turn it on in the client")),
             Way::Outdated => Err(Stale.because("the client has replaced this connection with another")),
+            Way::Direct | Way::Inside if frame.code == code::REVIEW_SEND => Err(stock::unknown_request(frame.code)),
             Way::Direct | Way::Relayed | Way::Inside => self.context.access.authenticate(&self.caller.principal, frame),
         }
     }
@@ -271,30 +270,8 @@ impl Front<'_> {
         }
     }
 
-    /// A refused send bars its key until no send can be repeated any more, or its repeat could be stored behind a later
-    /// one. So newly read requests wait until every send has its answer. Behind a relay, only the client's own replica
-    /// knows when that is.
-    fn pauses_after_refusal(&mut self) -> bool {
-        if self.has_confirming_relay() {
-            return false;
-        }
-        let refusals = self.pending.take_refusals();
-        if refusals == Refusals::Answered {
-            self.upstream.forget_refusals();
-        }
-        refusals == Refusals::Open
-    }
-
-    /// During an upgrade, the older version's relays name no generation and confirm no answers.
-    fn has_confirming_relay(&self) -> bool {
-        self.caller.way == Way::Relayed && self.generation.is_some()
-    }
-
     fn admit(&mut self, frame: Frame, permit: Option<load::SendPermit>) {
         if frame.is_reply() {
-            if self.has_confirming_relay() {
-                self.upstream.forget_refusals();
-            }
             return;
         }
         self.movable = go_away::is_understood(&frame);
@@ -302,14 +279,15 @@ impl Front<'_> {
         match fits.and_then(|()| self.rights(&frame)) {
             Err(refusal) => responder.refuse(frame.code, &refusal),
             Ok(rights) if frame.code == Hello::CODE => {
-                if let (Principal::Unknown, Some(signer), false) = (&self.caller.principal, rights.signer(), self.used)
+                if let (Principal::Unknown, Some(signer), Stage::Unused) =
+                    (&self.caller.principal, rights.signer(), self.stage)
                 {
                     self.caller.principal = Principal::Signed(signer);
                 }
                 responder.reply::<Hello>(&Ok(self.greeting()));
             }
-            Ok(_) if !self.used => {
-                self.used = true;
+            Ok(_) if self.stage == Stage::Unused => {
+                self.stage = Stage::Used;
                 // Sends this request along with any others.
                 if self.reconnect().is_err() {
                     self.pending.outbox.close();
@@ -319,12 +297,26 @@ impl Front<'_> {
         }
     }
 
-    fn forward(&mut self, frame: Frame, rights: &Rights, responder: pending::Responder) {
+    fn forward(&mut self, frame: Frame, rights: &Rights, responder: Responder) {
         match &mut self.upstream {
             Upstream::Here(session) => session.handle(&frame, rights, responder),
             Upstream::Relay(relay) => relay.forward(frame, &responder),
             // A route is the same whoever leads, so one that is known need not wait.
             Upstream::None(_) => stock::route_without_leader(self.context, &self.caller, &frame, responder),
+        }
+    }
+
+    /// Handles what is held, and waits for the answers that a closing connection needs.
+    async fn finish(&mut self) {
+        while let Upstream::Here(session) = &mut self.upstream
+            && session.has_held()
+        {
+            session.handle_held().await;
+        }
+        tokio::select! {
+            biased;
+            () = self.pending.finished(self.context.draining.is_cancelled()) => {}
+            _ = self.upstream.run() => {}
         }
     }
 
@@ -349,18 +341,21 @@ impl Front<'_> {
 
     /// Turns to the present leader, and asks it for all that is unanswered.
     fn reconnect(&mut self) -> io::Result<()> {
-        if !self.used {
+        if self.stage == Stage::Unused {
             return Ok(());
         } else if self.may_be_given_up() {
             return Err(io::ErrorKind::TimedOut.into());
         }
         self.upstream = match &self.role {
-            Role::Leading(leadership) => Upstream::Here(Box::new(Session::new(
-                self.context.clone(),
-                leadership.clone(),
-                self.caller.clone(),
-                self.pending.outbox.clone(),
-            ))),
+            // Only the client's own replica knows all that is unanswered, so it must open a new relay.
+            Role::Leading(_) if self.caller.way == Way::Relayed && self.stage == Stage::Served => {
+                return Err(io::Error::other("the leadership that served this relay has ended"));
+            }
+            Role::Leading(leadership) => {
+                self.stage = Stage::Served;
+                let (caller, outbox) = (self.caller.clone(), self.pending.outbox.clone());
+                Upstream::Here(Box::new(Session::new(self.context.clone(), leadership.clone(), caller, outbox)))
+            }
             Role::Following(_) if self.caller.way == Way::Relayed => {
                 return Err(io::Error::other("this replica does not lead"));
             }
@@ -372,13 +367,32 @@ impl Front<'_> {
             }
             Role::Unknown => Upstream::None(Instant::now()),
         };
-        for (frame, responder) in self.pending.unanswered() {
+        let unanswered = self.pending.unanswered();
+        if self.caller.way != Way::Relayed {
+            self.review_sends(&unanswered);
+        }
+        for (frame, responder) in unanswered {
             match self.rights(&frame) {
                 Ok(rights) => self.forward(frame, &rights, responder),
                 Err(refusal) => responder.refuse(frame.code, &refusal),
             }
         }
         Ok(())
+    }
+
+    /// The answer that a stock send has missed may have been a refusal, and a later send may have been stored since. So
+    /// the leader first sees them all, the last one first, and learns which must stay refused.
+    fn review_sends(&mut self, unanswered: &[(Frame, Responder)]) {
+        for (send, responder) in unanswered.iter().rev().filter(|(frame, _)| stock::is_send(frame.code)) {
+            let review = Frame { code: code::REVIEW_SEND, opaque: responder.number as i32, ..send.clone() }.one_way();
+            match (self.rights(send), &mut self.upstream) {
+                (Ok(rights), Upstream::Here(session)) => {
+                    session.handle(&review, &rights, self.pending.spare_responder())
+                }
+                (Ok(_), Upstream::Relay(relay)) => relay.tell(review),
+                (Err(_), _) | (_, Upstream::None(_)) => {}
+            }
+        }
     }
 }
 

@@ -22,6 +22,7 @@ use crate::{
         Frame, Outbox, ReplyTo, Request,
         admin::Watch,
         native::{Hello, Receive, Send, Take},
+        stock::code,
     },
 };
 
@@ -31,13 +32,17 @@ const POLL_BYTES: usize = 16 * MIB;
 /// Answers with messages that are read at one time for one connection.
 const READS: usize = 4;
 
-fn is_poll(frame: &Frame) -> bool {
+pub fn is_send(frame: &Frame) -> bool {
+    stock::is_send(frame.code) || matches!(frame.code, code::REVIEW_SEND | Send::CODE)
+}
+
+pub fn is_poll(frame: &Frame) -> bool {
     stock::is_pull(frame) || matches!(frame.code, Receive::CODE | Take::CODE | Watch::CODE)
 }
 
 /// Whether a request must wait while the broker as a whole is overloaded.
 pub fn is_bulk(frame: &Frame) -> bool {
-    stock::is_send(frame.code) || frame.code == Send::CODE || frame.size() > SMALL_FRAME
+    is_send(frame) || frame.size() > SMALL_FRAME
 }
 
 /// A buffer that an answer with these messages is unlikely to outgrow.
@@ -48,8 +53,7 @@ pub fn buffer_for<'a>(messages: impl IntoIterator<Item = &'a Stored>) -> Vec<u8>
 pub struct Pending {
     pub outbox: Outbox,
     table: Mutex<RequestTable>,
-    /// Signals what the connection may be waiting for before it reads on.
-    answered: Notify,
+    not_full: Notify,
     reads: Semaphore,
 }
 
@@ -60,18 +64,6 @@ struct RequestTable {
     requests: FxHashMap<u64, (Frame, Option<SendPermit>)>,
     request_bytes: usize,
     poll_bytes: usize,
-    stock_sends: usize,
-    /// Whether one was refused since [`Pending::take_refusals`] last said [`Refusals::Answered`].
-    has_refused_send: bool,
-}
-
-/// How far a connection is with its refused stock sends.
-#[derive(PartialEq, Eq)]
-pub enum Refusals {
-    None,
-    /// Some sends have no answer yet, and may be put to a leader again.
-    Open,
-    Answered,
 }
 
 /// The right to answer one request. A request may be put to two leaders in turn, and the first answer counts.
@@ -83,7 +75,7 @@ pub struct Responder {
 
 impl Pending {
     pub fn new(outbox: Outbox) -> Arc<Self> {
-        Arc::new(Self { outbox, table: Mutex::default(), answered: Notify::new(), reads: Semaphore::new(READS) })
+        Arc::new(Self { outbox, table: Mutex::default(), not_full: Notify::new(), reads: Semaphore::new(READS) })
     }
 
     /// Also says whether the request is a poll too many, which the caller refuses.
@@ -93,7 +85,6 @@ impl Pending {
         let responder = Responder { pending: self.clone(), number: table.last };
         if !is_poll(frame) {
             table.request_bytes += frame.size();
-            table.stock_sends += usize::from(stock::is_send(frame.code));
             table.requests.insert(table.last, (frame.clone(), permit));
             return (responder, Ok(()));
         }
@@ -110,32 +101,18 @@ impl Pending {
         table.last
     }
 
+    /// For a request of the replica's own, whose answer goes nowhere.
+    pub fn spare_responder(self: &Arc<Self>) -> Responder {
+        Responder { pending: self.clone(), number: self.spare_number() }
+    }
+
     pub fn is_full(&self) -> bool {
         self.table.lock().request_bytes >= REQUEST_BYTES
     }
 
     pub async fn wait_until_not_full(&self) {
         while self.is_full() {
-            self.answered.notified().await;
-        }
-    }
-
-    pub fn take_refusals(&self) -> Refusals {
-        let table = &mut *self.table.lock();
-        match (table.has_refused_send, table.stock_sends) {
-            (false, _) => Refusals::None,
-            (true, 1..) => Refusals::Open,
-            (true, 0) => {
-                table.has_refused_send = false;
-                Refusals::Answered
-            }
-        }
-    }
-
-    /// Only for a connection whose refusals are [`Refusals::Open`].
-    pub async fn wait_for_stock_sends(&self) {
-        while self.table.lock().stock_sends > 0 {
-            self.answered.notified().await;
+            self.not_full.notified().await;
         }
     }
 
@@ -145,9 +122,8 @@ impl Pending {
         if is_poll(&frame) {
             table.poll_bytes -= frame.size();
         } else {
-            table.stock_sends -= usize::from(stock::is_send(frame.code));
-            if table.request_bytes >= REQUEST_BYTES || (table.has_refused_send && table.stock_sends == 0) {
-                self.answered.notify_one();
+            if table.request_bytes >= REQUEST_BYTES {
+                self.not_full.notify_one();
             }
             table.request_bytes -= frame.size();
         }
@@ -222,12 +198,6 @@ impl Responder {
         self.write(|to, out| R::encode_reply(to, reply, out));
     }
 
-    /// Call it before a refusal is written. A request that has had another leader's answer may have been a send too.
-    pub fn note_refusal(&self) {
-        let table = &mut *self.pending.table.lock();
-        table.has_refused_send |= table.requests.get(&self.number).is_none_or(|(frame, _)| stock::is_send(frame.code));
-    }
-
     /// Refuses a request of any kind, in the form that its sender understands.
     pub fn refuse(self, request_code: i16, refusal: &Refusal) {
         if request_code >= Hello::CODE {
@@ -242,7 +212,6 @@ impl Responder {
         {
             self.write(|_, _| {});
         } else {
-            self.note_refusal();
             self.write(|to, out| stock::refusal(to, request_code, refusal).encode(out));
         }
     }

@@ -2,7 +2,6 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use tokio::{io::AsyncRead, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -14,9 +13,8 @@ use crate::{
     broker::{Introduce, Purpose},
     server::Context,
     wire::{
-        Encoding, Fields, Frame, FrameReader, Outbox, Request,
+        Encoding, Frame, FrameReader, Outbox, Request,
         native::{Generation, Hello},
-        stock::status,
     },
 };
 
@@ -63,9 +61,9 @@ impl Relay {
         self.outbox.send(&Frame { encoding: Encoding::Binary, opaque: responder.number as i32, ..frame.relayed() });
     }
 
-    /// Tells the leader that the client has been given the answers to all its sends. No other reply goes that way.
-    pub fn confirm_answers(&self) {
-        self.outbox.send(&Frame::default().reply_to().frame(status::SUCCESS, Fields::default(), Bytes::new()));
+    /// Passes on a one-way request of this replica's own.
+    pub fn tell(&self, frame: Frame) {
+        self.outbox.send(&Frame { encoding: Encoding::Binary, ..frame });
     }
 
     /// Must not be awaited again once it has ended.
@@ -94,11 +92,7 @@ async fn pass_back(
             Introduce::decode_reply(&frame).map_err(io::Error::other)?;
         } else if frame.is_reply() {
             let Frame { code, remark, fields, body, opaque, .. } = frame;
-            let responder = pending.responder(opaque);
-            if code != status::SUCCESS {
-                responder.note_refusal();
-            }
-            responder.write(|to, out| Frame { remark, ..to.frame(code, fields, body) }.encode(out));
+            pending.responder(opaque).write(|to, out| Frame { remark, ..to.frame(code, fields, body) }.encode(out));
         } else {
             pending.outbox.send(&frame);
         }

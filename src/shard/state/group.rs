@@ -80,6 +80,8 @@ pub(in crate::shard) struct LiveGroup {
     pub obstacle: Option<Obstacle>,
     /// A key could not begin for lack of memory.
     pub awaits_memory: bool,
+    /// Its stock members are yet to be told of a change.
+    pub owes_rebalance: bool,
     /// The hosts from which a client that is no member has asked for a member's queue, and until when that counts.
     pub unknown_callers: FxHashMap<IpAddr, Steady>,
 }

@@ -42,6 +42,13 @@ impl Identity {
     }
 }
 
+/// For each message of a retry: where its copy is, and the attempt to remember for that.
+type Copies = Vec<((QueueId, Offset), Attempt)>;
+
+fn places(copies: Copies, all: &[Checked<'_>]) -> Places {
+    copies.into_iter().zip(all).map(|((place, _), checked)| checked.due.is_none().then_some(place)).collect()
+}
+
 fn is_copy(copy: &Message, checked: &Checked<'_>) -> bool {
     let Checked { message, queue, due, .. } = checked;
     (copy.flag, copy.system_flag, &copy.body) == (message.flag, message.system_flag, &message.body)
@@ -59,8 +66,9 @@ impl Turn<'_> {
         let topic = self.check_send(topic, messages)?;
         let (mut checked, identity) = (self.check_each(topic, messages)?, Identity::new(topic, producer));
         // Retries are looked up before room is asked for, so that a full disk does not refuse what it has stored.
-        if let Some(places) = self.take_as_retry(producer, identity, &checked) {
-            return Ok(places);
+        if let Some(copies) = self.find_copies(producer, identity, &checked) {
+            copies.iter().for_each(|(place, repeat)| self.live.senders.note_retry(*place, *repeat));
+            return Ok(places(copies, &checked));
         }
         self.log.check_postponed()?;
         self.check_room(topic, &checked)?;
@@ -71,6 +79,18 @@ impl Turn<'_> {
             self.accept(checked, identity.fingerprint(checked))
         };
         Ok(checked.iter_mut().map(accept).collect())
+    }
+
+    /// Where a send is stored already, if it can be a retry.
+    pub(super) fn stored_before(
+        &self,
+        topic: &str,
+        producer: &Producer<'_>,
+        messages: &[(QueueNumber, Message)],
+    ) -> Option<Places> {
+        let topic = self.check_send(topic, messages).ok()?;
+        let checked = self.check_each(topic, messages).ok()?;
+        Some(places(self.find_copies(producer, Identity::new(topic, producer), &checked)?, &checked))
     }
 
     /// Call it before the first send of a session, and [`Self::producer_disconnected`] when that session ends.
@@ -88,8 +108,8 @@ impl Turn<'_> {
         self.live.senders.answered_slowly(taken_at, self.now.time);
     }
 
-    fn take_as_retry(&mut self, producer: &Producer<'_>, identity: Identity, all: &[Checked<'_>]) -> Option<Places> {
-        let mut found: Vec<((QueueId, Offset), Attempt)> = Vec::new();
+    fn find_copies(&self, producer: &Producer<'_>, identity: Identity, all: &[Checked<'_>]) -> Option<Copies> {
+        let mut found = Copies::new();
         for checked in all {
             let (stamp, copy) = self.latest_for(checked, identity.fingerprint(checked))?;
             let (place, born_at) = ((stamp.queue, stamp.offset), checked.message.born_at);
@@ -107,8 +127,7 @@ impl Turn<'_> {
             // An older attempt that arrives late says nothing about the answer that the sender is waiting for.
             found.push((place, if repeat.born_at < last.born_at { last } else { repeat }));
         }
-        found.iter().for_each(|(place, repeat)| self.live.senders.note_retry(*place, *repeat));
-        Some(found.into_iter().zip(all).map(|((place, _), checked)| checked.due.is_none().then_some(place)).collect())
+        Some(found)
     }
 
     fn last_attempt(&self, stamp: &Stamp, copy: &Message) -> Attempt {

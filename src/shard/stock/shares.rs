@@ -16,6 +16,9 @@ use crate::{
 const NOBODY: &str = "~nobody";
 /// How long a consumer that would break the order gets no share of the queues.
 const SHUT_OUT: Millis = 60_000;
+/// A group with more members than this hears of all changes together, once a second. Otherwise each of many that join at
+/// the same time would make all the others ask for the list.
+const TOLD_AT_ONCE: usize = 64;
 
 fn same_topics(one: &Member, other: &Member) -> bool {
     one.subscriptions.keys().eq(other.subscriptions.keys())
@@ -101,6 +104,21 @@ impl Turn<'_> {
     }
 
     pub(super) fn rebalance(&mut self, group: GroupId) {
+        if self.state.groups[&group].stock_ids.len() > TOLD_AT_ONCE {
+            self.state.group_mut(group).live.owes_rebalance = true;
+        } else {
+            self.prompt_all(group);
+        }
+    }
+
+    pub(in crate::shard) fn rebalance_if_owed(&mut self, group: GroupId) {
+        if self.state.groups[&group].live.owes_rebalance {
+            self.state.group_mut(group).live.owes_rebalance = false;
+            self.prompt_all(group);
+        }
+    }
+
+    fn prompt_all(&mut self, group: GroupId) {
         let group = &self.state.groups[&group];
         self.effects.rebalance.extend(group.stock_ids.keys().map(|address| (*address, group.config.name.clone())));
     }

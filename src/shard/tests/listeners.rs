@@ -33,15 +33,19 @@ impl Listener {
         Self { name, caller: StockCaller { address: SocketAddr::new(ADDRESS.ip(), port), library } }
     }
 
-    fn heartbeat(self, shard: &mut Shard, filter: &str) -> Result<()> {
-        shard.turn().stock_heartbeat(StockConsumer {
+    fn consumer(self, filter: &str) -> StockConsumer {
+        StockConsumer {
             group: GROUP.into(),
             client_id: self.name.into(),
             broadcasting: false,
             start: Some(Start::Earliest),
             caller: self.caller,
             subscriptions: [(TOPIC.into(), TagFilter::parse(filter).unwrap())].into(),
-        })
+        }
+    }
+
+    fn heartbeat(self, shard: &mut Shard, filter: &str) -> Result<()> {
+        shard.turn().stock_heartbeat(self.consumer(filter))
     }
 
     fn lock(self, shard: &mut Shard) -> bool {

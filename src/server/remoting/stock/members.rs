@@ -1,5 +1,7 @@
 //! Heartbeats, the list of a group's members, and queue locks.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -137,16 +139,18 @@ pub(super) fn list(call: &mut Call<'_>) -> Result<()> {
     call.rights.group(group)?;
     call.speaks_for(group);
     let (group, leadership, others) = (group.to_owned(), call.session.leadership.clone(), call.other_shards());
-    let listed =
-        leadership.ask(|turn| (turn.stock_peers(&group, address), turn.stock_unagreed(&group, address).is_some()));
+    let peers = move |turn: &mut Turn<'_>, group: &str| {
+        Reply::json(&BTreeMap::from([("consumerIdList", turn.stock_peers(group, address))]))
+    };
+    let listed = leadership.ask(|turn| (peers(turn, &group), turn.stock_unagreed(&group, address).is_some()));
     call.later(async move {
-        let (mut ids, unagreed) = listed.await;
+        let (reply, unagreed) = listed.await;
         // A failure to agree is not answered with an error, which the Go client would take for an empty list. The next
         // heartbeat reports it.
         if unagreed && others.agree_for(&group, address).await.unwrap_or(false) {
-            ids = leadership.ask(|turn| turn.stock_peers(&group, address)).await;
+            return Ok(leadership.ask(|turn| peers(turn, &group)).await);
         }
-        Ok(Reply::json(&json!({"consumerIdList": ids})))
+        Ok(reply)
     })
 }
 

@@ -58,8 +58,8 @@ impl Reply {
     }
 
     /// Compact, since the Go client takes some bodies apart by hand.
-    fn json(body: &serde_json::Value) -> Self {
-        Self { body: body.to_string().into(), ..Self::default() }
+    fn json(body: &impl serde::Serialize) -> Self {
+        Self { body: serde_json::to_vec(body).expect("a reply is plain data").into(), ..Self::default() }
     }
 
     fn status(status: i16) -> Self {
@@ -92,6 +92,7 @@ pub fn handle(session: &mut Session, frame: &Frame, rights: &Rights, responder: 
     let mut call = Call { session, frame, rights, responder: Some(responder) };
     let begun = match frame.code {
         code::SEND | code::SEND_SHORT | code::SEND_BATCH => send::send(&mut call),
+        code::REVIEW_SEND => send::review(&mut call),
         code::PULL | code::LITE_PULL => pull::pull(&mut call),
         code::SEND_BACK => hand_back::send_back(&mut call),
         code::QUERY_PROGRESS => progress::query(&mut call),
@@ -122,11 +123,15 @@ pub fn handle(session: &mut Session, frame: &Frame, rights: &Rights, responder: 
         code::END_TRANSACTION => {
             Err(RefusalKind::Unsupported.because("OrderlyMQ does not support transactional messages"))
         }
-        other => Err(RefusalKind::Unsupported.because(format!("OrderlyMQ does not support request code {other}"))),
+        other => Err(unknown_request(other)),
     };
     if let (Err(refusal), Some(responder)) = (begun, call.responder) {
         responder.refuse(frame.code, &refusal);
     }
+}
+
+pub fn unknown_request(code: i16) -> Refusal {
+    RefusalKind::Unsupported.because(format!("OrderlyMQ does not support request code {code}"))
 }
 
 fn only_tags() -> Refusal {

@@ -1,18 +1,22 @@
 //! What a session remembers of a stock client's sends.
 
-use crate::shard::{Disconnect, RefusedKeys};
+use std::net::SocketAddr;
+
+use crate::shard::{Disconnect, Gaps, Turn};
 
 #[derive(Default)]
 pub struct Sending {
     /// How the connection would count if it ended now. `None` before the first send.
     disconnect: Option<Disconnect>,
-    pub refused: RefusedKeys,
+    pub gaps: Gaps,
 }
 
 impl Sending {
-    /// Notes a send, and says whether it is the session's first.
-    pub fn begin(&mut self) -> bool {
-        self.disconnect.replace(Disconnect::Broken).is_none()
+    /// Notes a send, and tells the rules of the session's first.
+    pub fn begin(&mut self, turn: &mut Turn<'_>, address: SocketAddr) {
+        if self.disconnect.replace(Disconnect::Broken).is_none() {
+            turn.producer_connected(address);
+        }
     }
 
     pub fn unregistered(&mut self) {
@@ -23,7 +27,8 @@ impl Sending {
         self.disconnect
     }
 
-    pub fn forget_refusals(&mut self) {
-        self.refused = RefusedKeys::default();
+    /// All that the client had sent has been handled.
+    pub fn caught_up(&mut self) {
+        self.gaps.forget_refusals();
     }
 }

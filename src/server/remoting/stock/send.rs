@@ -10,7 +10,7 @@ use crate::{
     shard::{Producer, SLOW_ANSWER, StockSend, Turn},
     wire::{
         Frame,
-        stock::{decode_batch, offset_id},
+        stock::{code, decode_batch, offset_id},
     },
 };
 
@@ -52,23 +52,22 @@ fn header(frame: &Frame) -> Result<Header<'_>> {
     Ok(header)
 }
 
+/// The request's number at the client's own replica, which is the same when that repeats it.
+fn request_number(call: &Call<'_>) -> i32 {
+    let responder = call.responder.as_ref().expect("the request is not answered yet");
+    let is_numbered = call.session.caller.way == Way::Relayed || call.frame.code == code::REVIEW_SEND;
+    if is_numbered { call.frame.opaque } else { responder.number as i32 }
+}
+
 /// The messages of a send. Each gets an id if it lacks one, the same on a resend, so that it is stored once.
 fn messages(call: &Call<'_>, header: &Header<'_>) -> Result<Vec<(QueueNumber, Message)>> {
-    let responder = call.responder.as_ref().expect("the request is not answered yet");
     let (queue, shared) = (header.queue.unwrap_or(0), Message { failures: 0, ..header.message.clone() });
     let mut messages: Vec<_> = match header.batch {
         true => decode_batch(shared.body.clone(), &shared)?.into_iter().map(|message| (queue, message)).collect(),
         false => vec![(queue, shared)],
     };
     for (at, (_, message)) in messages.iter_mut().enumerate().filter(|(_, (_, message))| message.id().is_none()) {
-        let request = || {
-            format!(
-                "{} {} {}",
-                call.session.caller.address,
-                header.message.born_at,
-                if call.session.caller.way == Way::Relayed { call.frame.opaque } else { responder.number as i32 }
-            )
-        };
+        let request = || format!("{} {} {}", call.session.caller.address, header.message.born_at, request_number(call));
         let source = format!("{} {at}", header.message.id().map_or_else(request, Into::into));
         let id = MessageId(xxhash_rust::xxh3::xxh3_128(source.as_bytes())).to_string();
         message.properties = message.properties.with(&[(properties::ID, &id)]);
@@ -84,24 +83,39 @@ fn check_inflated(messages: &[(QueueNumber, Message)]) -> Result<()> {
     })
 }
 
+fn stock_send<'a>(call: &Call<'_>, header: &Header<'a>) -> Result<StockSend<'a>> {
+    call.rights.send(header.topic)?;
+    let (address, one_way) = (call.session.caller.address, call.frame.is_one_way_for_client());
+    let (producer, messages) = (Producer { address, group: header.producer_group, one_way }, messages(call, header)?);
+    Ok(StockSend { topic: header.topic, producer, request: request_number(call), messages, checked: Ok(()) })
+}
+
+pub(super) fn review(call: &mut Call<'_>) -> Result<()> {
+    let send = stock_send(call, &header(call.frame)?)?;
+    let sending = &mut call.session.stock.sending;
+    call.session.fetch = call.session.leadership.try_tell(|turn| {
+        sending.begin(turn, send.producer.address);
+        turn.stock_review_send(send, &mut sending.gaps)
+    });
+    if call.session.fetch.is_none() {
+        respond(call.responder(), call.frame.code, Ok(Reply::default()));
+    }
+    Ok(())
+}
+
 pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
     let header = header(call.frame)?;
     let host = call.store_host();
     if let Some(group) = names::retry_group(header.topic) {
         return super::hand_back::send_to_retry(call, group, header.message, header.max_retries);
     }
-    call.rights.send(header.topic)?;
-    let number = header.queue.unwrap_or(0);
-    let (address, one_way) = (call.session.caller.address, call.frame.is_one_way_for_client());
-    let (producer, messages) = (Producer { address, group: header.producer_group, one_way }, messages(call, &header)?);
-    let send = StockSend { topic: header.topic, producer, checked: check_inflated(&messages), messages };
+    let (send, number, address) = (stock_send(call, &header)?, header.queue.unwrap_or(0), call.session.caller.address);
+    let send = StockSend { checked: check_inflated(&send.messages), ..send };
     let (responder, code, leadership) = (call.responder(), call.frame.code, call.session.leadership.clone());
     let sending = &mut call.session.stock.sending;
     let decide = |turn: &mut Turn<'_>| {
-        if sending.begin() {
-            turn.producer_connected(address);
-        }
-        (turn.stock_send_without_gap(send, &mut sending.refused), turn.store_time(), turn.skew())
+        sending.begin(turn, address);
+        (turn.stock_send_without_gap(send, &mut sending.gaps), turn.store_time(), turn.skew())
     };
     call.session.fetch = call.session.leadership.decide(decide, move |(stored, taken_at, skew)| {
         if skew.to_shard(leadership.broker().wall_clock()) >= taken_at + SLOW_ANSWER {

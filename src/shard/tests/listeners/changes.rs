@@ -152,3 +152,22 @@ fn the_last_pull_of_a_dropped_go_loop_does_not_make_the_new_one_start_over() {
     assert!(go.pull(&mut shard, 2).is_err());
     assert_eq!(go.pull(&mut shard, 0), Ok(2));
 }
+
+#[test]
+fn members_of_a_large_group_hear_once_of_many_that_join_together() {
+    let mut shard = Shard::with_group(|_| ());
+    let mut told = 0;
+    for port in 0..500 {
+        let listener = Listener::new(format!("member-{port}").leak(), Language::Java, port);
+        let mut turn = shard.turn();
+        turn.stock_heartbeat(listener.consumer("*")).unwrap();
+        told += if port < 100 { 0 } else { turn.effects.rebalance.len() };
+    }
+    for _ in 0..60 {
+        (shard.now.wall, shard.now.steady) = (shard.now.wall + 50, shard.now.steady + 50);
+        let mut turn = shard.turn();
+        turn.tick();
+        told += turn.effects.rebalance.len();
+    }
+    assert_eq!(told, 500);
+}
