@@ -55,7 +55,7 @@ pub struct Leadership {
     pub(super) core: Mutex<Core>,
     /// Wakes the sequencer.
     pub(super) decided: Notify,
-    pub pace: Pace,
+    pub(super) pace: Pace,
     pub(super) replica_view: Mutex<ReplicaView>,
     pub(super) fetcher: Arc<Fetcher>,
     /// For the queues that a poll has passed over, because it found messages in others.
@@ -211,7 +211,7 @@ impl Leadership {
         Answer(answer)
     }
 
-    /// Takes the turn at the leader's [`Pace`], and again for as long as it is postponed.
+    /// Takes the turn in a round of the leader's pace, and again for as long as it is postponed.
     pub async fn decide_fetching<T: Send + 'static>(&self, mut decide: impl FnMut(&mut Turn<'_>) -> T) -> Answer<T> {
         loop {
             match self.pace.take(|| self.try_ask(&mut decide)).await {
@@ -222,7 +222,7 @@ impl Leadership {
     }
 
     /// Like [`Self::decide_fetching`], and waits for the answer.
-    pub(super) async fn ask_fetching<T: Send + 'static>(&self, decide: impl FnMut(&mut Turn<'_>) -> T) -> T {
+    pub async fn ask_fetching<T: Send + 'static>(&self, decide: impl FnMut(&mut Turn<'_>) -> T) -> T {
         self.decide_fetching(decide).await.await
     }
 

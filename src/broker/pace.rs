@@ -1,7 +1,7 @@
 //! Keeping a burst of requests from crowding out Raft and the sends, which run on the same threads.
 //!
-//! A new leader gets every waiting poll at once, and a rebalance makes every member of a group speak. Such requests go in
-//! rounds, in order of arrival, and whatever else is ready runs between two rounds.
+//! A new leader gets every waiting poll at once, and a rebalance makes every member of a group ask for the list of all.
+//! Such requests queue up and go in rounds, and whatever else is ready runs between two rounds.
 
 use std::time::Duration;
 
@@ -12,12 +12,12 @@ use tokio::{
 };
 
 /// A round has as many turns as would have taken this long in the one before.
-pub const ROUND: Duration = Duration::from_millis(4);
+const ROUND: Duration = Duration::from_millis(4);
 /// A round whose turns are suddenly slow is cut short after this time.
 const OVERRUN: Duration = Duration::from_millis(20);
 const MOST_TURNS: u32 = 512;
 
-pub struct Pace {
+pub(super) struct Pace {
     /// A permit for each turn that is left in this round.
     turns: Semaphore,
     used_up: Notify,
@@ -28,6 +28,8 @@ pub struct Pace {
 struct Round {
     turns: u32,
     took: Duration,
+    /// How long the latest turn had waited. It is carried into the next round.
+    waited: Duration,
 }
 
 impl Round {
@@ -38,32 +40,23 @@ impl Round {
 }
 
 impl Pace {
-    pub(super) fn new() -> Self {
+    pub fn new() -> Self {
         Self { turns: Semaphore::new(1), used_up: Notify::new(), round: Mutex::default() }
     }
 
     /// Takes `turn` in the first round that has room for it.
-    pub(super) async fn take<T>(&self, turn: impl FnOnce() -> T) -> T {
-        self.enter().await;
-        self.count(turn)
-    }
-
-    /// Waits for room in a round. The turn must then go through [`Self::count`].
-    pub async fn enter(&self) {
+    pub async fn take<T>(&self, turn: impl FnOnce() -> T) -> T {
+        let arrived = Instant::now();
         self.ask_for_round();
         while self.turns.acquire().await.is_ok_and(|permit| !self.spend(permit)) {}
-    }
-
-    /// Like [`Self::enter`], if that would not wait.
-    pub fn try_enter(&self) -> bool {
-        self.turns.try_acquire().is_ok_and(|permit| self.spend(permit))
-    }
-
-    pub fn count<T>(&self, turn: impl FnOnce() -> T) -> T {
         let (began, result) = (Instant::now(), turn());
         let mut round = self.round.lock();
-        *round = Round { turns: round.turns + 1, took: round.took + began.elapsed() };
+        *round = Round { turns: round.turns + 1, took: round.took + began.elapsed(), waited: began - arrived };
         result
+    }
+
+    pub fn latest_wait(&self) -> Duration {
+        self.round.lock().waited
     }
 
     /// Says whether the permit is still good.
@@ -79,15 +72,16 @@ impl Pace {
         }
     }
 
-    /// Begins the rounds. Once this is dropped, [`Self::enter`] no longer waits.
-    pub(super) async fn run(&self) -> ! {
+    /// Begins the rounds. Once this is dropped, no turn waits any more.
+    pub async fn run(&self) -> ! {
         let _closing = scopeguard::guard(&self.turns, Semaphore::close);
         loop {
             self.used_up.notified().await;
             tokio::task::yield_now().await;
             if self.turns.available_permits() == 0 {
-                let ended = std::mem::take(&mut *self.round.lock());
-                self.turns.add_permits(ended.turns_in_next() as usize);
+                let round = &mut *self.round.lock();
+                self.turns.add_permits(round.turns_in_next() as usize);
+                *round = Round { waited: round.waited, ..Round::default() };
             }
         }
     }
@@ -103,7 +97,8 @@ mod tests {
 
     #[test]
     fn a_round_shrinks_to_fit_its_time_at_once_and_grows_by_doubling() {
-        let next = |turns, micros| Round { turns, took: Duration::from_micros(micros) }.turns_in_next();
+        let next =
+            |turns, micros| Round { turns, took: Duration::from_micros(micros), ..Round::default() }.turns_in_next();
         assert_eq!([next(64, 64_000), next(64, 640_000), next(0, 0)], [4, 1, 1]);
         assert_eq!([next(1, 0), next(8, 80), next(512, 512)], [2, 16, 512]);
     }

@@ -14,6 +14,7 @@ use tokio::{
 
 use super::{
     Leadership,
+    lost_time::LostTime,
     raft::{LEADER_LEASE, LogId, NodeId, Ordinal, Records, Types},
 };
 use crate::{model::limits::KIB, shard::Interest};
@@ -118,7 +119,7 @@ impl Leadership {
     async fn keep_ticking(&self) -> ! {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut ticked_at = Instant::now();
+        let mut lost_time = LostTime::new(Instant::now());
         for count in (0..20).cycle() {
             ticks.tick().await;
             let confirmed_at = self.broker.confirmed_at(self.term);
@@ -135,10 +136,10 @@ impl Leadership {
                 Instant::now() < core.leader_lease_until
             };
             if sure {
-                let gap = std::mem::replace(&mut ticked_at, Instant::now()).elapsed();
+                let lost = lost_time.at_tick(Instant::now(), self.pace.latest_wait());
                 self.tick(|turn| {
-                    if gap > LEADER_LEASE {
-                        turn.extend_leases(gap.as_millis() as u64);
+                    if let Some(lost) = lost {
+                        turn.extend_leases(lost.as_millis() as u64);
                     }
                     turn.tick();
                 });

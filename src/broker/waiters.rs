@@ -242,6 +242,29 @@ mod tests {
         workers.leadership.broker().stop().await.unwrap();
     }
 
+    #[tokio::test]
+    async fn a_lease_outlasts_the_wait_of_its_holder_s_join_behind_a_burst() {
+        let workers = Workers::start().await;
+        let leadership = &workers.leadership;
+        let config = GroupConfig { lease: limits::LEASE_MIN, ..GroupConfig::new("brief", ["jobs"]) };
+        leadership.ask(|turn| turn.declare_group(DeclareGroup { config, replacing: None })).await.unwrap();
+        let (group, member) = ("brief".to_owned(), "ann".to_owned());
+        let subscriptions = vec![Subscription { topic: "jobs".into(), filter: "*".into() }];
+        let join = Join { group, member, instance: 1, attempt: 1, subscriptions, holding: Vec::new() };
+        let joined = leadership.ask(|turn| turn.join(join, ([127, 0, 0, 1], 1).into()));
+        let slow = |_: &mut Turn<'_>| std::thread::sleep(Duration::from_millis(limits::LEASE_MIN / 100));
+        let is_member = |turn: &mut Turn<'_>| turn.subscribed_topics("brief", "ann").count() == 1;
+        let mut burst = JoinSet::new();
+        for _ in 0..200 {
+            let leadership = leadership.clone();
+            burst.spawn(async move { leadership.ask_fetching(slow).await });
+        }
+        let last = leadership.clone();
+        assert!(tokio::spawn(async move { last.ask_fetching(is_member).await }).await.unwrap());
+        joined.await.unwrap();
+        leadership.broker().stop().await.unwrap();
+    }
+
     /// In queue order the member waits by itself, and in key order in a pool.
     #[tokio::test]
     async fn a_poll_whose_topics_take_several_turns_is_woken_by_a_message_in_any_of_them() {

@@ -212,7 +212,11 @@ pub async fn serve(
     }
     // One-way sends and commits must not be lost with a connection that closes right after them. A client that has
     // closed waits for no answer, and may be on its next connection already.
-    timeout(Duration::from_secs(2), front.finish()).await.unwrap_or_default();
+    tokio::select! {
+        biased;
+        _ = timeout(Duration::from_secs(2), front.pending.finished(context.draining.is_cancelled())) => {}
+        () = async { while front.upstream.run().await == Progress::HandledHeld {} } => {}
+    }
     if !context.draining.is_cancelled() || front.caller.way == Way::Relayed {
         return Ok(());
     }
@@ -306,20 +310,6 @@ impl Front<'_> {
         }
     }
 
-    /// Handles what is held, and waits for the answers that a closing connection needs.
-    async fn finish(&mut self) {
-        while let Upstream::Here(session) = &mut self.upstream
-            && session.has_held()
-        {
-            session.handle_held().await;
-        }
-        tokio::select! {
-            biased;
-            () = self.pending.finished(self.context.draining.is_cancelled()) => {}
-            _ = self.upstream.run() => {}
-        }
-    }
-
     fn greeting(&self) -> Greeting {
         let (identity, peers) = (self.context.broker.identity(), self.context.broker.config().peers.as_ref());
         let leader_elsewhere = match self.role {
@@ -368,7 +358,7 @@ impl Front<'_> {
             Role::Unknown => Upstream::None(Instant::now()),
         };
         let unanswered = self.pending.unanswered();
-        if self.caller.way != Way::Relayed {
+        if self.caller.way != Way::Relayed && unanswered.len() > 1 {
             self.review_sends(&unanswered);
         }
         for (frame, responder) in unanswered {

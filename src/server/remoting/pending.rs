@@ -32,11 +32,11 @@ const POLL_BYTES: usize = 16 * MIB;
 /// Answers with messages that are read at one time for one connection.
 const READS: usize = 4;
 
-pub fn is_send(frame: &Frame) -> bool {
+fn is_send(frame: &Frame) -> bool {
     stock::is_send(frame.code) || matches!(frame.code, code::REVIEW_SEND | Send::CODE)
 }
 
-pub fn is_poll(frame: &Frame) -> bool {
+fn is_poll(frame: &Frame) -> bool {
     stock::is_pull(frame) || matches!(frame.code, Receive::CODE | Take::CODE | Watch::CODE)
 }
 

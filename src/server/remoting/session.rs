@@ -2,18 +2,13 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Caller, native,
-    pending::{self, Responder},
-    stock,
-};
+use super::{Caller, native, pending::Responder, stock};
 use crate::{
-    broker::{Fetch, Leadership, ROUND},
+    broker::{Fetch, Leadership},
     model::random_id,
-    server::{Context, access::Rights, calls::FRONT_END},
+    server::{Context, access::Rights},
     wire::{Frame, Outbox, Request, native::Hello},
 };
 
@@ -24,8 +19,7 @@ pub struct Session {
     pub caller: Caller,
     pub outbox: Outbox,
     pub stock: stock::Conversation,
-    /// A handler sets this if its turn was postponed. The request is then handled again after the fetch. A request that
-    /// waits for a round of the leader's pace is held in the same way.
+    /// A handler sets this if its turn was postponed. The request is then handled again after the fetch.
     pub fetch: Option<Fetch>,
     /// That request, and those that have arrived since. They keep their order.
     held: VecDeque<(Frame, Rights, Responder)>,
@@ -50,34 +44,12 @@ impl Session {
     /// Whatever must happen in order of arrival has happened when this returns, unless the request is held. The answer
     /// may come later.
     pub fn handle(&mut self, frame: &Frame, rights: &Rights, responder: Responder) {
-        if self.fetch.is_none() && self.is_paced(frame) {
-            let leadership = self.leadership.clone();
-            if leadership.pace.try_enter() {
-                leadership.pace.count(|| self.dispatch(frame, rights, responder.clone()));
-            } else {
-                self.wait_for_round();
-            }
-        } else if self.fetch.is_none() {
+        if self.fetch.is_none() {
             self.dispatch(frame, rights, responder.clone());
         }
         if self.fetch.is_some() {
             self.held.push_back((frame.clone(), rights.clone(), responder));
         }
-    }
-
-    /// A poll paces its own turns. All callers of a follower's front ends share one connection, and their sends must not
-    /// wait behind each other's requests.
-    fn is_paced(&self, frame: &Frame) -> bool {
-        !pending::is_send(frame) && !pending::is_poll(frame) && self.caller.address != FRONT_END
-    }
-
-    fn wait_for_round(&mut self) {
-        let leadership = self.leadership.clone();
-        self.fetch = Some(Box::pin(async move { leadership.pace.enter().await }));
-    }
-
-    pub fn has_held(&self) -> bool {
-        !self.held.is_empty()
     }
 
     fn dispatch(&mut self, frame: &Frame, rights: &Rights, responder: Responder) {
@@ -88,30 +60,25 @@ impl Session {
         }
     }
 
-    /// Waits for a fetch or a round, and handles the held requests until one is postponed or a round's time is up. It can
-    /// be cancelled at any time.
+    /// Waits for a fetch to end, and handles the held requests up to the next that is postponed. It can be cancelled at
+    /// any time.
     pub async fn handle_held(&mut self) {
         let Some(fetch) = &mut self.fetch else { return std::future::pending().await };
         fetch.await;
         self.fetch = None;
-        let (leadership, began) = (self.leadership.clone(), Instant::now());
-        leadership.pace.count(|| {
-            while self.fetch.is_none()
-                && let Some((frame, rights, responder)) = self.held.pop_front()
-            {
-                self.dispatch(&frame, &rights, responder.clone());
-                if self.fetch.is_some() {
-                    self.held.push_front((frame, rights, responder));
-                } else if self.has_held() && began.elapsed() > ROUND {
-                    self.wait_for_round();
-                }
+        while self.fetch.is_none()
+            && let Some((frame, rights, responder)) = self.held.pop_front()
+        {
+            self.dispatch(&frame, &rights, responder.clone());
+            if self.fetch.is_some() {
+                self.held.push_front((frame, rights, responder));
             }
-        })
+        }
     }
 
     /// All that the client had sent has reached [`Self::handle`].
     pub fn caught_up(&mut self) {
-        if !self.has_held() {
+        if self.held.is_empty() {
             self.stock.sending.caught_up();
         }
     }

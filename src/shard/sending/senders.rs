@@ -160,11 +160,15 @@ impl Senders {
         let mut address = producer.address;
         address.set_port(last.port);
         let cut_off = self.connections.get(&address).is_some_and(|connection| {
-            let broke = matches!(connection.ended,
-                Some((Disconnect::Broken, at)) if last.taken_at <= at && shortly_before(last.taken_at, at));
+            let ended = connection.ended.filter(|&(_, at)| last.taken_at <= at && shortly_before(last.taken_at, at));
+            let broke = matches!(ended, Some((Disconnect::Broken, _)));
             // A client that times out opens a new connection, and the end of its old one may never reach us.
             let abandoned = connection.sessions > 0 && timed_out && shortly_before(last.taken_at, repeat.taken_at);
-            if same_connection { resubmitted && (broke || connection.sessions > 1) } else { broke || abandoned }
+            if same_connection {
+                resubmitted && (ended.is_some() || connection.sessions > 1)
+            } else {
+                broke || abandoned
+            }
         });
         cut_off || (!producer.one_way && self.was_late(last, repeat))
     }

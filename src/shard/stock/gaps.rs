@@ -32,7 +32,7 @@ impl Gaps {
 
     fn check(&self, send: &StockSend<'_>) -> Result<()> {
         if self.overtaken.contains(&send.request) {
-            Err(Busy.because("this send was refused, and a later one to its queue was stored since; send it again"))
+            Err(Busy.because("this send's answer was lost, and a later send to its queue is stored; it was probably refused, so send it again"))
         } else if !self.refused_keys.is_empty() && send.keys().any(|key| self.refused_keys.contains(&key)) {
             Err(Busy
                 .because("an earlier send with this key was refused, and this one would leave a gap; send both again"))

@@ -121,7 +121,11 @@ impl Turn<'_> {
         seeks.may_seek |= looked_up;
         if chose {
             seeks.doubted = false;
-            seeks.last = told.flatten().or(seeks.last.offset()).map_or(LastCommit::None, LastCommit::At);
+            seeks.last = match (told.flatten(), seeks.last) {
+                // The look-up may be a repeat too.
+                (None, repeating @ LastCommit::Repeating(_)) => repeating,
+                (told, last) => told.or(last.offset()).map_or(LastCommit::None, LastCommit::At),
+            };
         }
         let seeks = *seeks;
         let is_new = !self.state.lane(id).live.readers.contains_key(&member);

@@ -142,13 +142,14 @@ pub(super) fn list(call: &mut Call<'_>) -> Result<()> {
     let peers = move |turn: &mut Turn<'_>, group: &str| {
         Reply::json(&BTreeMap::from([("consumerIdList", turn.stock_peers(group, address))]))
     };
-    let listed = leadership.ask(|turn| (peers(turn, &group), turn.stock_unagreed(&group, address).is_some()));
     call.later(async move {
-        let (reply, unagreed) = listed.await;
+        // A list costs time for each member, and all members ask together, so it waits for a round.
+        let list = |turn: &mut Turn<'_>| (peers(turn, &group), turn.stock_unagreed(&group, address).is_some());
+        let (reply, unagreed) = leadership.ask_fetching(list).await;
         // A failure to agree is not answered with an error, which the Go client would take for an empty list. The next
         // heartbeat reports it.
         if unagreed && others.agree_for(&group, address).await.unwrap_or(false) {
-            return Ok(leadership.ask(|turn| peers(turn, &group)).await);
+            return Ok(leadership.ask_fetching(|turn| peers(turn, &group)).await);
         }
         Ok(reply)
     })

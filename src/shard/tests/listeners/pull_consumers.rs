@@ -178,6 +178,8 @@ fn commits_that_a_new_relay_repeats_are_no_seek() {
     assert_eq!((other.progress(&mut shard), other.pull(&mut shard, 3)), (3, Ok(1)));
     other.commit(&mut shard, 4);
     shard.turn().stock_relayed(GROUP, lite.0.caller.address);
+    let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
+    shard.turn().stock_looked_up(lite.0.caller.address, queue, 4);
     [2, 3].into_iter().for_each(|offset| lite.0.commit(&mut shard, offset));
     assert_eq!(lag(&mut shard), 0);
 }

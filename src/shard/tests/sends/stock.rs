@@ -226,3 +226,13 @@ fn a_late_attempt_does_not_make_the_next_send_look_like_a_retry() {
     shard.wait(1_000);
     assert!(shard.stores(SECOND, "a"));
 }
+
+#[test]
+fn a_relay_s_repeat_is_a_retry_even_if_a_producer_on_its_connection_has_unregistered() {
+    let mut shard = Shard::with_producers();
+    let sent = Sent { born_at: Some(shard.now.wall), ..FIRST };
+    assert!(shard.stores(sent, "a1"));
+    shard.turn().producer_disconnected(sent.address, Disconnect::Unregistered);
+    shard.turn().producer_connected(sent.address);
+    assert!(!shard.stores(sent, "a1"));
+}
