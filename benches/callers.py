@@ -4,6 +4,7 @@ import asyncio
 import json
 import multiprocessing
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -95,12 +96,20 @@ def probe(replica: int) -> Iterator[Callable[[], list[float]]]:
     last call has taken, from when it was due."""
     waits = multiprocessing.get_context("fork").Queue()
 
-    async def send():
-        caller, due = Caller(replica), time.monotonic()
+    async def send(due: float, idle: list[Caller]) -> tuple[float, float]:
+        caller = idle.pop() if idle else Caller(replica)
+        await caller.post("topics/probe/send", messages=[{"body": "x", "id": str(due)}])
+        idle.append(caller)
+        return due, time.monotonic() - due
+
+    async def keep_sending():
+        """No send waits for an earlier one, so that the figure is the broker's and not this client's own queue."""
+        idle, sends, due = [], deque(), time.monotonic()
         while True:
             await asyncio.sleep(due - time.monotonic())
-            await caller.post("topics/probe/send", messages=[{"body": "x", "id": str(due)}])
-            waits.put((due, time.monotonic() - due))
+            sends.append(asyncio.create_task(send(due, idle)))
+            while sends[0].done():
+                waits.put(sends.popleft().result())
             due += PROBE_PERIOD
 
     def take() -> list[float]:
@@ -109,5 +118,5 @@ def probe(replica: int) -> Iterator[Callable[[], list[float]]]:
             taken.append(sent[1])
         return [*taken, sent[1]]
 
-    with beside(send):
+    with beside(keep_sending):
         yield take
