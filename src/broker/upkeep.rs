@@ -56,7 +56,7 @@ impl Broker {
         self.spawn(self.clone().take_checkpoints());
         let mut reclaimer = Reclaimer::default();
         self.every(Duration::from_secs(1), move |broker| {
-            reclaimer.step(&broker.machine, broker.room.lock().sends == 0, &|| !broker.stopping.is_cancelled())
+            reclaimer.step(&broker.machine, broker.last_room().sends == 0, &|| !broker.stopping.is_cancelled())
         });
         self.every(Duration::from_secs(10), |broker| {
             broker.store.close_idle();
@@ -130,7 +130,12 @@ impl Broker {
 
     /// The room by a new measurement, or else by the last.
     pub(super) fn room_now(&self) -> DiskRoom {
-        self.measure_room().unwrap_or_else(|_| *self.room.lock())
+        self.measure_room().unwrap_or_else(|_| self.last_room())
+    }
+
+    /// A copy, because every tick needs the lock.
+    fn last_room(&self) -> DiskRoom {
+        *self.room.lock()
     }
 
     /// Tells Raft of new checkpoints, and lets it forget the entries that no follower is likely to need.
