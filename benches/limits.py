@@ -172,7 +172,7 @@ def due_delays(results: Results):
         with Orderly(replicas=replicas, memory=GIB) as ours:
             declare_unordered(ours, "due")
             due = ours.bench("live", "due", 1_500_000, "--size 100 --batch 100 --rate 100000 --delay 5s")
-            results.add(f"due-{replicas}/ours", p99=due["p99"] - 5000)
+            results.add(f"due-{replicas}/ours", p99=due["p99"] - 5000, elections=ours.leaderships() - 1)
 
 
 def idle_workers(results: Results):

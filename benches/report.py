@@ -93,6 +93,7 @@ WORKERS = {
 AT_LIMITS = [
     ("100,000 delays a second on one replica: lateness at the handler, p99", "due-1/ours/p99", None),
     ("The same on three replicas", "due-3/ours/p99", None),
+    ("Elections meanwhile", "due-3/ours/elections", None),
     ("From a leader's death to the next, with syncs of 250 ms", "slow-election/ours/seconds", 5),
 ]
 

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod cold_cache;
+mod locks;
 mod machine;
 
 use std::{sync::Arc, time::Duration};
