@@ -64,7 +64,12 @@ def test_a_stock_client_works_with_credentials_and_not_with_a_wrong_secret(broke
 
 def test_every_stock_remoting_request_is_guarded(broker):
     source = (SOURCE / "stock.rs").read_text().partition("pub mod status")[0]
-    codes = {name: int(code) for name, code in re.findall(r"const (\w+): i16 = (\d+)", source)}
+    codes = {name: int(code) for name, code in re.findall(r"const (\w+): i16 = ([\d_]+)", source)}
+    # Only a replica may make this request.
+    review = codes.pop("REVIEW_SEND")
+    for user in SHOP, OUTSIDER, None:
+        with broker.connect(user=user) as connection:
+            assert f"does not support request code {review}" in connection.call(review, b"x", topic="orders").remark
     # Routes are open to every user. The last three are refused, whoever asks.
     open_to_users = {"ROUTE", "CLUSTER", "CHECK_FILTER", "END_TRANSACTION", "MEMBERS_CHANGED"}
     fields = {"topic": "orders", "consumerGroup": "billing", "group": "billing", "queueId": 0, "delayLevel": 0}
