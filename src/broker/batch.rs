@@ -23,6 +23,8 @@ pub struct OnCommit {
     pub answers: Vec<Box<dyn FnOnce() + Send>>,
     /// The queues that have grown.
     pub queues: Vec<QueueId>,
+    /// How many records were written up to the entry's end.
+    written: u64,
 }
 
 pub struct Batches {
@@ -36,6 +38,7 @@ pub struct Batches {
     proposed: usize,
     /// Counts records, so that a caller can tell whether a turn wrote any.
     pub written: u64,
+    committed: u64,
 }
 
 pub fn unreadable(error: store::Error) -> Refusal {
@@ -52,6 +55,7 @@ impl Batches {
             closed: VecDeque::new(),
             proposed: 0,
             written: 0,
+            committed: 0,
         }
     }
 
@@ -77,7 +81,8 @@ impl Batches {
     fn close(&mut self) {
         let next = Vec::with_capacity(self.open.len().min(ENTRY_BYTES) * 9 / 8);
         let payload = std::mem::replace(&mut self.open, next);
-        self.closed.push_back((payload.into(), std::mem::take(&mut self.open_on_commit)));
+        let on_commit = OnCommit { written: self.written, ..std::mem::take(&mut self.open_on_commit) };
+        self.closed.push_back((payload.into(), on_commit));
     }
 
     /// The next entry for Raft. One that is not full yet is closed only if it has `least_bytes`.
@@ -93,7 +98,9 @@ impl Batches {
     /// The oldest proposed entry is committed.
     pub fn committed(&mut self) -> OnCommit {
         self.proposed -= 1;
-        self.closed.pop_front().expect("only a proposed entry is committed").1
+        let (_, on_commit) = self.closed.pop_front().expect("only a proposed entry is committed");
+        self.committed = on_commit.written;
+        on_commit
     }
 
     /// Drops every waiting answer.
@@ -127,6 +134,10 @@ impl Log for Batches {
         if self.open.len() >= ENTRY_BYTES {
             self.close();
         }
+    }
+
+    fn uncommitted(&self) -> Range<u64> {
+        self.committed..self.written
     }
 
     fn end(&self, queue: QueueId) -> Offset {

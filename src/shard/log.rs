@@ -20,6 +20,8 @@ pub trait Log {
     fn record(&mut self, change: &Change);
     /// What was written so far makes sense by itself, so an entry may end here.
     fn boundary(&mut self);
+    /// The records that are written and not yet committed. They are numbered as they are written.
+    fn uncommitted(&self) -> Range<u64>;
     fn end(&self, queue: QueueId) -> Offset;
     /// As many of `offsets` as there are. Gaps are expected only below `start`.
     fn entries(&self, queue: QueueId, offsets: Range<Offset>, start: Offset) -> Result<Vec<IndexEntry>>;
@@ -143,6 +145,10 @@ impl<'a> TurnLog<'a> {
     pub fn give_way(&mut self) -> Result<()> {
         self.boundary();
         self.need([Wanted::NextTurn])
+    }
+
+    pub fn uncommitted(&self) -> Range<u64> {
+        self.log.uncommitted()
     }
 
     pub fn end(&self, queue: QueueId) -> Offset {

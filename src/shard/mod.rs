@@ -45,7 +45,7 @@ pub use sending::resend::{RESEND_WINDOW, Resends};
 pub use sending::room::DiskRoom;
 pub use sending::senders::{Disconnect, Producer, SLOW_ANSWER};
 pub use state::{State, change::Change, group::GroupId};
-pub use stock::{Gaps, Library, Pull, Pulled, StockCaller, StockConsumer, StockQueue, StockSend};
+pub use stock::{Gaps, Library, Pull, Pulled, StockCaller, StockConsumer, StockQueue, StockSend, gap_keys};
 pub use wake::Interest;
 
 use self::{
@@ -261,7 +261,17 @@ impl Turn<'_> {
         self.live.version.flow += 1;
         self.live.version.shape += u64::from(change.changes_shape());
         self.wake_for(&change);
+        let changed = change.group().filter(|_| !change.is_progress());
         self.state.apply(change);
+        if let Some(group) = changed.and_then(|id| self.state.groups.get_mut(&id)) {
+            group.live.changed_by_record = self.log.uncommitted().end;
+        }
+    }
+
+    /// Makes a poll's answer wait for the group's grants and settings, which would otherwise be lost with this leader.
+    /// An earlier try of the same poll may have made them.
+    fn rest_on(&mut self, group: GroupId) {
+        self.effects.awaits_commit |= self.state.groups[&group].live.changed_by_record > self.log.uncommitted().start;
     }
 
     /// The committed entries of `offsets`.

@@ -29,17 +29,16 @@ impl Turn<'_> {
     pub(super) fn wake_for(&mut self, change: &Change) {
         let Some(group) = change.group() else { return };
         let lane = |id: &LaneId| self.state.groups[&group].lanes.get(&id.queue);
-        let (is_progress, member) = match change {
-            Change::Cursor(id, _) => (true, lane(id).and_then(|lane| lane.holder())),
+        let member = match change {
+            Change::Cursor(id, _) => lane(id).and_then(|lane| lane.holder()),
             Change::Key(id, key, _) => {
-                (true, lane(id).and_then(|lane| lane.holder().or_else(|| Some(lane.open.get(key)?.out()?.member))))
+                lane(id).and_then(|lane| lane.holder().or_else(|| Some(lane.open.get(key)?.out()?.member)))
             }
-            Change::Counted { .. } => (true, None),
-            Change::Member { id, .. } | Change::MemberGone { id, .. } | Change::Assigned(_, id) => (false, Some(*id)),
-            _ => (false, None),
+            Change::Member { id, .. } | Change::MemberGone { id, .. } | Change::Assigned(_, id) => Some(*id),
+            _ => None,
         };
         member.into_iter().for_each(|member| self.wake_member(member));
-        if is_progress { self.wake(group) } else { self.wake_pulls(group) }
+        if change.is_progress() { self.wake(group) } else { self.wake_pulls(group) }
     }
 
     pub(super) fn wake_pulls(&mut self, group: GroupId) {

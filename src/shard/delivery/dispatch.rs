@@ -87,6 +87,7 @@ impl Turn<'_> {
         if *self.state.group_mut(group).live_member(member).connection.get_or_insert(connection) != connection {
             return Err(Stale.because("the session's connection to the leader has broken; join again"));
         }
+        self.rest_on(group);
         let found = &self.state.groups[&group];
         let keys = request.capacity.saturating_sub(found.keys_out.get(&member).copied().unwrap_or(0)) as usize;
         let messages = (request.prefetch_messages as usize).clamp(1, limits::BATCH_MESSAGES);

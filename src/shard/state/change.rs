@@ -183,6 +183,11 @@ impl Change {
         )
     }
 
+    /// Whether it is one of the changes that a group makes as its messages are handled.
+    pub(in crate::shard) fn is_progress(&self) -> bool {
+        matches!(self, Self::Cursor(..) | Self::Key(..) | Self::Counted { .. })
+    }
+
     /// The group whose waiting consumers it concerns.
     pub(in crate::shard) fn group(&self) -> Option<GroupId> {
         match self {

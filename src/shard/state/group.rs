@@ -82,6 +82,8 @@ pub(in crate::shard) struct LiveGroup {
     pub awaits_memory: bool,
     /// Its stock members are yet to be told of a change.
     pub owes_rebalance: bool,
+    /// How many records the leader had written by the group's last change other than progress.
+    pub changed_by_record: u64,
     /// The hosts from which a client that is no member has asked for a member's queue, and until when that counts.
     pub unknown_callers: FxHashMap<IpAddr, Steady>,
 }

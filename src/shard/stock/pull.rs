@@ -111,6 +111,7 @@ impl Turn<'_> {
         // The client will commit the offset that it is moved to. So the changes that put the progress there must be in
         // the committed log first, or they could be lost with this leader.
         self.effects.awaits_commit |= pulled.moved;
+        pulled.group.into_iter().for_each(|group| self.rest_on(group));
         Ok(pulled)
     }
 

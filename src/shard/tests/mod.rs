@@ -47,6 +47,9 @@ struct MemoryLog {
     lookups: Cell<u64>,
     reads: Cell<u64>,
     messages_are_cold: bool,
+    changes: u64,
+    /// Makes the changes from this one on count as uncommitted.
+    stuck_at: Option<u64>,
 }
 
 impl Log for MemoryLog {
@@ -64,6 +67,7 @@ impl Log for MemoryLog {
     }
 
     fn record(&mut self, change: &Change) {
+        self.changes += 1;
         let mut bytes = Vec::new();
         change.encode(&mut bytes);
         self.follower.apply(Change::decode(&bytes).unwrap());
@@ -71,6 +75,10 @@ impl Log for MemoryLog {
 
     fn boundary(&mut self) {
         self.boundaries.push(self.position);
+    }
+
+    fn uncommitted(&self) -> Range<u64> {
+        self.stuck_at.unwrap_or(self.changes)..self.changes
     }
 
     fn end(&self, queue: QueueId) -> Offset {

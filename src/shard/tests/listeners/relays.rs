@@ -72,3 +72,21 @@ fn a_listener_whose_lock_ran_out_gets_no_new_one_while_it_has_the_queue_whatever
     miss_lists(&mut shard);
     assert!(java4.lock(&mut shard));
 }
+
+#[test]
+fn a_repeated_pull_waits_for_the_grant_that_its_first_run_made_and_not_for_progress() {
+    let (mut shard, java5) = (Shard::with_group(|_| ()), Listener::new("a", Language::Java, 2));
+    let waits = |shard: &mut Shard, offset| {
+        let mut turn = shard.turn();
+        turn.stock_pull(&mut pull_from(offset, None), java5.caller).unwrap();
+        turn.effects.awaits_commit
+    };
+    shard.send("a1 a2 a3");
+    java5.take_queue(&mut shard);
+    shard.log.stuck_at = Some(shard.log.changes);
+    assert_eq!(java5.pull(&mut shard, 0), Ok(3));
+    assert!(waits(&mut shard, 0));
+    shard.log.stuck_at = Some(shard.log.changes);
+    java5.commit(&mut shard, 2);
+    assert!(!waits(&mut shard, 3));
+}

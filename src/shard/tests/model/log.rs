@@ -82,6 +82,12 @@ impl Log for SlowLog {
 
     fn boundary(&mut self) {}
 
+    fn uncommitted(&self) -> Range<u64> {
+        let committed = self.committed.position + self.committed.changes;
+        let waiting = self.tail.iter().map(|entry| entry.records.len()).sum::<usize>() + self.open.len();
+        committed..committed + waiting as u64
+    }
+
     fn end(&self, queue: QueueId) -> Offset {
         self.committed.end(queue)
     }

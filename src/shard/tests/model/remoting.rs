@@ -163,10 +163,14 @@ impl StockClient {
                 }
                 Err(refusal) => (Err(refusal), None),
             };
-            match session.poll(wait, &mut attempt).await? {
-                Err(Refusal { kind: Busy, .. }) if agree(session).await? => session.poll(wait, &mut attempt).await,
-                fetched => Some(fetched),
-            }
+            let fetched = match session.poll(wait, &mut attempt).await? {
+                Err(Refusal { kind: Busy, .. }) if agree(session).await? => session.poll(wait, &mut attempt).await?,
+                fetched => fetched,
+            };
+            let committed = session.world.shards[queue.shard].borrow().log.committed.follower.last_token;
+            let token = fetched.as_ref().ok().and_then(|fetched| fetched.deliveries.first()?.token);
+            assert!(token <= Some(committed), "a pull was answered under {token:?}, which is not committed");
+            Some(fetched)
         };
         let fetched = self.net.request(queue.shard, PULL_PATIENCE, serve).await;
         trace!(
