@@ -8,9 +8,9 @@ use std::{
     time::Duration,
 };
 
-use super::cluster::until;
+use super::{cluster::until, lone_leader};
 use crate::{
-    broker::{Broker, Config, Leadership, OsHost, Role},
+    broker::Leadership,
     model::{GroupConfig, Message, OnExhausted, Ordering, Outcome, Properties, Start, TopicConfig, limits, properties},
     shard::Turn,
     store::simulated::SimulatedDisk,
@@ -37,10 +37,7 @@ impl Rig {
     /// With a group that has read nothing of a topic with two queues.
     async fn start() -> Self {
         let disk = SimulatedDisk::new(1);
-        let config = Config { segment_bytes: Some(16 * 1024), ..Config::default() };
-        let broker = Broker::start(config, OsHost::with(Arc::new(disk.clone()))).await.unwrap();
-        let role = broker.role().wait_for(|role| matches!(role, Role::Leading(_))).await.unwrap().clone();
-        let Role::Leading(leadership) = role else { unreachable!() };
+        let leadership = lone_leader(&disk).await;
         let rig = Self { leadership, disk, cold_reads: Arc::default() };
         let (counts, serving) = (rig.cold_reads.clone(), std::thread::current().id());
         let count = move || _ = counts[usize::from(std::thread::current().id() == serving)].fetch_add(1, Relaxed);

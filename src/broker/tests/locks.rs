@@ -9,9 +9,9 @@ use std::{
     time::Duration,
 };
 
-use super::cluster::until;
+use super::{cluster::until, lone_leader};
 use crate::{
-    broker::{Broker, Config, Leadership, OsHost, Role},
+    broker::Leadership,
     model::{Message, QueueId, TopicConfig, TopicId},
     store::{Disk, simulated::SimulatedDisk},
     wire::admin::{DeclareTopic, DeleteTopic},
@@ -31,10 +31,7 @@ fn take_each_lock(leadership: &Leadership) {
 #[tokio::test]
 async fn appends_checkpoints_and_compactions_hold_none_during_a_write_or_a_sync() {
     let disk = SimulatedDisk::new(1);
-    let config = Config { segment_bytes: Some(16 * 1024), ..Config::default() };
-    let broker = Broker::start(config, OsHost::with(Arc::new(disk.clone()))).await.unwrap();
-    let role = broker.role().wait_for(|role| matches!(role, Role::Leading(_))).await.unwrap().clone();
-    let Role::Leading(leadership) = role else { unreachable!() };
+    let leadership = lone_leader(&disk).await;
 
     let stalls = Arc::new(AtomicU64::new(0));
     let (watched, seen) = (leadership.clone(), stalls.clone());
@@ -62,7 +59,7 @@ async fn appends_checkpoints_and_compactions_hold_none_during_a_write_or_a_sync(
     leadership.ask(|turn| turn.delete_topic(DeleteTopic { name: "deleted".into(), owner: None })).await.unwrap();
     let has_pack = || disk.list("log").unwrap().iter().any(|name| name.ends_with(".pack")).then_some(());
     until("a compaction", has_pack).await;
-    broker.stop().await.unwrap();
+    leadership.broker.stop().await.unwrap();
     disk.faults(|faults| (faults.before_sync, faults.before_write) = (None, None));
     assert_eq!(stalls.load(Relaxed), 0);
 }

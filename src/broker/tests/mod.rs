@@ -4,14 +4,24 @@ mod cluster;
 mod cold_cache;
 mod locks;
 mod machine;
+mod polls;
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
 
 use self::cluster::{Cluster, FOR_EVER, SEGMENT_BYTES, declare, until};
-use super::{Broker, Config, OsHost, Role, stall::Stall};
+use super::{Broker, Config, Leadership, OsHost, Role, stall::Stall};
 use crate::store::{Disk, simulated::SimulatedDisk};
+
+/// Starts a shard's only replica, with small segments.
+async fn lone_leader(disk: &SimulatedDisk) -> Arc<Leadership> {
+    let config = Config { segment_bytes: Some(SEGMENT_BYTES as u64), ..Config::default() };
+    let broker = Broker::start(config, OsHost::with(Arc::new(disk.clone()))).await.unwrap();
+    let role = broker.role().wait_for(|role| matches!(role, Role::Leading(_))).await.unwrap().clone();
+    let Role::Leading(leadership) = role else { unreachable!() };
+    leadership
+}
 
 const fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -221,12 +231,7 @@ async fn a_replica_without_room_to_install_a_copy_waits_for_room() {
 #[tokio::test]
 async fn a_leader_that_restarts_on_a_full_disk_goes_on_once_there_is_room() {
     let disk = SimulatedDisk::new(1);
-    let lead = async || {
-        let config = Config { segment_bytes: Some(SEGMENT_BYTES as u64), ..Config::default() };
-        let broker = Broker::start(config, OsHost::with(Arc::new(disk.clone()))).await.unwrap();
-        broker.role().wait_for(|role| matches!(role, Role::Leading(_))).await.unwrap();
-        broker.stop().await.unwrap();
-    };
+    let lead = async || lone_leader(&disk).await.broker.stop().await.unwrap();
     lead().await;
     drop(disk.remove("reserve"));
     disk.faults(|faults| faults.capacity = Some(0));

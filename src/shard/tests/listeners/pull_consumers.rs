@@ -169,19 +169,21 @@ fn its_commits_count_in_a_topic_that_was_made_anew_and_is_still_short_of_its_old
 
 #[test]
 fn commits_that_a_new_relay_repeats_are_no_seek() {
-    let mut shard = unordered();
-    let lite = Lite::new(2, "*").begin(&mut shard);
-    assert_eq!(lite.pull(&mut shard, 2), 4);
-    lite.0.commit(&mut shard, 3);
-    let other = Listener::new("java", Language::Java, 3);
-    other.heartbeat(&mut shard, "*").unwrap();
-    assert_eq!((other.progress(&mut shard), other.pull(&mut shard, 3)), (3, Ok(1)));
-    other.commit(&mut shard, 4);
-    shard.turn().stock_relayed(GROUP, lite.0.caller.address);
-    let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
-    shard.turn().stock_looked_up(lite.0.caller.address, queue, 4);
-    [2, 3].into_iter().for_each(|offset| lite.0.commit(&mut shard, offset));
-    assert_eq!(lag(&mut shard), 0);
+    for look_ups in [0, 1] {
+        let mut shard = unordered();
+        let lite = Lite::new(2, "*").begin(&mut shard);
+        assert_eq!(lite.pull(&mut shard, 2), 4);
+        lite.0.commit(&mut shard, 3);
+        let other = Listener::new("java", Language::Java, 3);
+        other.heartbeat(&mut shard, "*").unwrap();
+        assert_eq!((other.progress(&mut shard), other.pull(&mut shard, 3)), (3, Ok(1)));
+        other.commit(&mut shard, 4);
+        shard.turn().stock_relayed(GROUP, lite.0.caller.address);
+        let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
+        (0..look_ups).for_each(|_| shard.turn().stock_looked_up(lite.0.caller.address, queue, 4));
+        [2, 3].into_iter().for_each(|offset| lite.0.commit(&mut shard, offset));
+        assert_eq!(lag(&mut shard), 0);
+    }
 }
 
 #[test]
