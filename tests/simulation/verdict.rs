@@ -32,15 +32,7 @@ impl Cluster {
         self.until_healthy();
         world.stop_sending.cancel();
         self.until("the producers to end", seconds(30), |cluster| !cluster.sim.is_host_running(PRODUCERS));
-        let began = clock::now();
-        // A stock consumer that has lost its connection can take a lock's life and two heartbeats to be back.
-        self.until("every group to drain", seconds(150), |_| {
-            world.shards.iter().all(|shard| {
-                let (asked_at, report) = &*shard.report.lock();
-                let mut queues = report.groups.iter().flat_map(|group| &group.queues);
-                *asked_at > began && report.groups.len() == 2 && queues.all(|queue| queue.lag == 0)
-            })
-        });
+        self.drain();
         for (topic, notebook) in [(ORDERS, &world.orders), (PARCELS, &world.parcels)] {
             let stored = self.stored(topic);
             let mut history = notebook.history.lock().clone();
@@ -53,6 +45,25 @@ impl Cluster {
             assert!(violations.is_empty(), "in {topic}: {:?}", &violations[..violations.len().min(4)]);
         }
         (0..world.shards.len()).for_each(|shard| self.compare_replicas(shard));
+    }
+
+    /// A stock listener starts over after each give-up and redrive, so the limit is on each step of progress.
+    fn drain(&mut self) {
+        let (world, began) = (self.world.clone(), clock::now());
+        let lag = || -> Option<u64> {
+            let of_shard = world.shards.iter().map(|shard| {
+                let (asked_at, report) = &*shard.report.lock();
+                let lags = report.groups.iter().flat_map(|group| &group.queues).map(|queue| queue.lag);
+                (*asked_at > began && report.groups.len() == 2).then(|| lags.sum::<u64>())
+            });
+            of_shard.sum()
+        };
+        let mut least = u64::MAX;
+        while least > 0 {
+            // A stock consumer that has lost its connection can take a lock's life and two heartbeats to be back.
+            self.until("the groups to make progress", seconds(150), |_| lag().is_some_and(|lag| lag < least));
+            least = lag().expect("it has just fallen");
+        }
     }
 
     fn stored(&mut self, topic: &'static str) -> Queues {
