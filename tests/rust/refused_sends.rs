@@ -8,6 +8,7 @@ use orderlymq::{
     wire::{
         Connection, Frame,
         admin::DeclareTopic,
+        native::Hello,
         stock::{code, status},
     },
 };
@@ -32,9 +33,12 @@ async fn offset_of(reply: impl Future<Output = Result<Frame, orderlymq::client::
     (reply.code == status::SUCCESS).then(|| reply.fields.number("queueOffset").unwrap())
 }
 
-async fn declare(shard: &Shard) {
-    let topic = DeclareTopic { config: TopicConfig::new(LATE, 1), replacing: None };
-    shard.link().request(&topic, PATIENCE).await.unwrap();
+fn late_topic() -> DeclareTopic {
+    DeclareTopic { config: TopicConfig::new(LATE, 1), replacing: None }
+}
+
+async fn connect(shard: &Shard, replica: usize) -> Connection {
+    Connection::over(TcpStream::connect(shard.address(replica)).await.unwrap())
 }
 
 #[tokio::test]
@@ -43,13 +47,13 @@ async fn sends_whose_answers_are_lost_with_a_relay_or_a_leader_keep_their_order(
         let mut shard = Shard::of_three(1, group()).await;
         let leader = shard.leader().await;
         let follower = (leader + 1) % 3;
-        let connection = Connection::over(TcpStream::connect(shard.address(follower)).await.unwrap());
+        let connection = connect(&shard, follower).await;
         assert_eq!(offset_of(connection.call(send(TOPIC, "opens the relay", named))).await, Some(0));
 
         shard.network.block(shard.node(leader), shard.node(follower));
         let first = connection.call(send(LATE, "first", named));
         sleep(A_MOMENT).await;
-        declare(&shard).await;
+        shard.link().request(&late_topic(), PATIENCE).await.unwrap();
         let [second, third] = ["second", "third"].map(|body| connection.call(send(LATE, body, named)));
         sleep(A_MOMENT).await;
         if leader_dies {
@@ -67,9 +71,45 @@ async fn sends_whose_answers_are_lost_with_a_relay_or_a_leader_keep_their_order(
 }
 
 #[tokio::test]
+async fn a_send_that_was_on_its_way_when_its_key_was_refused_is_not_stored_on_its_repeat() {
+    for leader_dies in [false, true] {
+        let mut shard = Shard::of_three(1, group()).await;
+        let leader = shard.leader().await;
+        let follower = (leader + 1) % 3;
+        let (down, up) = ((shard.node(leader), shard.node(follower)), (shard.node(follower), shard.node(leader)));
+        let (connection, direct) = (connect(&shard, follower).await, connect(&shard, leader).await);
+        assert_eq!(offset_of(connection.call(send(TOPIC, "opens the relay", 2))).await, Some(0));
+
+        shard.network.block(down.0, down.1);
+        let first = connection.call(send(LATE, "first", 2));
+        let _follows_first = connection.call(send(TOPIC, "marker", 2));
+        let end = || Frame::request(code::MAX_OFFSET, fields!["topic" => TOPIC, "queueId" => 0], "".into());
+        until("the marker", async || direct.call(end()).await.unwrap().fields.get("offset") == Some("2")).await;
+        shard.network.block(up.0, up.1);
+        let second = connection.call(send(LATE, "second", 2));
+        // The follower answers this by itself, once it has read the send.
+        connection.request(&Hello::default()).await.unwrap();
+        shard.network.heal();
+        shard.network.block(up.0, up.1);
+        assert_eq!(offset_of(first).await, None);
+
+        direct.request(&late_topic()).await.unwrap();
+        if leader_dies {
+            shard.kill(leader);
+        }
+        shard.network.sever(shard.node(follower));
+        shard.network.heal();
+        assert_eq!(offset_of(second).await, None);
+        for (offset, body) in (0..).zip(["first", "second"]) {
+            assert_eq!(offset_of(connection.call(send(LATE, body, 2))).await, Some(offset));
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_client_cannot_ask_for_the_review_of_a_send() {
     let shard = Shard::lone(1, group()).await;
-    let connection = Connection::over(TcpStream::connect(shard.address(0)).await.unwrap());
+    let connection = connect(&shard, 0).await;
     let reply = connection.call(Frame { code: code::REVIEW_SEND, ..send(TOPIC, "x", 1) }).await.unwrap();
     assert_eq!(reply.code, status::UNSUPPORTED);
 }

@@ -9,6 +9,7 @@ mod go_away;
 mod load;
 mod native;
 mod pending;
+mod refused_keys;
 mod relay;
 mod session;
 mod stock;
@@ -358,7 +359,7 @@ impl Front<'_> {
             Role::Unknown => Upstream::None(Instant::now()),
         };
         let unanswered = self.pending.unanswered();
-        if self.caller.way != Way::Relayed && unanswered.len() > 1 {
+        if self.caller.way != Way::Relayed {
             self.review_sends(&unanswered);
         }
         for (frame, responder) in unanswered {
@@ -374,7 +375,11 @@ impl Front<'_> {
     /// the leader first sees them all, the last one first, and learns which must stay refused.
     fn review_sends(&mut self, unanswered: &[(Frame, Responder)]) {
         for (send, responder) in unanswered.iter().rev().filter(|(frame, _)| stock::is_send(frame.code)) {
-            let review = Frame { code: code::REVIEW_SEND, opaque: responder.number as i32, ..send.clone() }.one_way();
+            let is_behind_refusal = responder.is_behind_refusal(send);
+            if unanswered.len() == 1 && !is_behind_refusal {
+                return;
+            }
+            let review = stock::review_of(send, responder.number, is_behind_refusal);
             match (self.rights(send), &mut self.upstream) {
                 (Ok(rights), Upstream::Here(session)) => {
                     session.handle(&review, &rights, self.pending.spare_responder())

@@ -9,6 +9,7 @@ use tokio::sync::{Notify, Semaphore};
 use super::{
     BACKLOG_BYTES,
     load::{SMALL_FRAME, SendPermit},
+    refused_keys::RefusedKeys,
     stock,
 };
 use crate::{
@@ -64,6 +65,7 @@ struct RequestTable {
     requests: FxHashMap<u64, (Frame, Option<SendPermit>)>,
     request_bytes: usize,
     poll_bytes: usize,
+    refused: RefusedKeys,
 }
 
 /// The right to answer one request. A request may be put to two leaders in turn, and the first answer counts.
@@ -175,6 +177,20 @@ impl Responder {
         self.pending.remove(self.number).map(|request| request.reply_to()).filter(|to| !to.one_way)
     }
 
+    /// Call it before the request is answered with anything but success.
+    pub fn note_refusal(&self) {
+        let RequestTable { last, requests, refused, .. } = &mut *self.pending.table.lock();
+        if let Some((send, _)) = requests.get(&self.number).filter(|(frame, _)| stock::is_send(frame.code)) {
+            let sends = requests.iter().filter(|(_, (frame, _))| stock::is_send(frame.code));
+            refused.note(&stock::keys_of(send), *last, || sends.map(|(number, _)| *number).min().unwrap_or(*last));
+        }
+    }
+
+    /// Whether this send had arrived when an earlier one with one of its keys was refused.
+    pub fn is_behind_refusal(&self, send: &Frame) -> bool {
+        self.pending.table.lock().refused.bar(self.number, &stock::keys_of(send))
+    }
+
     /// Lets `encode` append the answer, if one is wanted.
     pub fn write(self, encode: impl FnOnce(ReplyTo, &mut Vec<u8>)) {
         if let Some(to) = self.close() {
@@ -212,6 +228,7 @@ impl Responder {
         {
             self.write(|_, _| {});
         } else {
+            self.note_refusal();
             self.write(|to, out| stock::refusal(to, request_code, refusal).encode(out));
         }
     }

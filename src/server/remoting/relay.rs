@@ -15,6 +15,7 @@ use crate::{
     wire::{
         Encoding, Frame, FrameReader, Outbox, Request,
         native::{Generation, Hello},
+        stock::status,
     },
 };
 
@@ -92,7 +93,11 @@ async fn pass_back(
             Introduce::decode_reply(&frame).map_err(io::Error::other)?;
         } else if frame.is_reply() {
             let Frame { code, remark, fields, body, opaque, .. } = frame;
-            pending.responder(opaque).write(|to, out| Frame { remark, ..to.frame(code, fields, body) }.encode(out));
+            let responder = pending.responder(opaque);
+            if code != status::SUCCESS {
+                responder.note_refusal();
+            }
+            responder.write(|to, out| Frame { remark, ..to.frame(code, fields, body) }.encode(out));
         } else {
             pending.outbox.send(&frame);
         }

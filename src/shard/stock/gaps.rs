@@ -2,11 +2,11 @@
 //! it ahead of the refused one, so it is refused too.
 //!
 //! A replica repeats the sends whose answers it has missed. One that was refused must then not be stored behind a later one
-//! of its queue that was not.
+//! of its queue that was not. Nor must one be stored whose key's earlier refusal did reach the client.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
     model::{Message, QueueNumber, RefusalKind::Busy, TopicId},
@@ -20,8 +20,14 @@ pub struct Gaps {
     refused_keys: FxHashSet<u64>,
     /// The queues that hold a send which is about to be repeated.
     stored_in: FxHashSet<(TopicId, QueueNumber)>,
-    /// The earlier requests for those queues that are not stored.
-    overtaken: FxHashSet<i32>,
+    /// The requests that are about to be repeated, and must be refused unless they are stored already.
+    barred: FxHashMap<i32, Bar>,
+}
+
+#[derive(Clone, Copy)]
+enum Bar {
+    Overtaken,
+    BehindRefusal,
 }
 
 impl Gaps {
@@ -31,13 +37,11 @@ impl Gaps {
     }
 
     fn check(&self, send: &StockSend<'_>) -> Result<()> {
-        if self.overtaken.contains(&send.request) {
-            Err(Busy.because("this send's answer was lost, and a later send to its queue is stored; it was probably refused, so send it again"))
-        } else if !self.refused_keys.is_empty() && send.keys().any(|key| self.refused_keys.contains(&key)) {
-            Err(Busy
-                .because("an earlier send with this key was refused, and this one would leave a gap; send both again"))
-        } else {
-            Ok(())
+        let is_behind = || !self.refused_keys.is_empty() && send.keys().any(|key| self.refused_keys.contains(&key));
+        match self.barred.get(&send.request).copied().or_else(|| is_behind().then_some(Bar::BehindRefusal)) {
+            Some(Bar::Overtaken) => Err(Busy.because("this send's answer was lost, and a later send to its queue is stored; it was probably refused, so send it again")),
+            Some(Bar::BehindRefusal) => Err(Busy.because("an earlier send with this key was refused, and this one would leave a gap; send both again")),
+            None => Ok(()),
         }
     }
 }
@@ -55,22 +59,25 @@ pub struct StockSend<'a> {
 }
 
 impl StockSend<'_> {
-    /// A sender that hears no answer cannot mend a gap, so one-way sends have no keys here.
     fn keys(&self) -> impl Iterator<Item = u64> {
-        let keys = self.messages.iter().filter(|_| !self.producer.one_way).filter_map(|(_, message)| message.key());
-        keys.map(|key| BuildHasherDefault::<DefaultHasher>::default().hash_one((self.topic, self.producer.group, key)))
+        gap_keys((self.topic, self.producer.group), self.producer.one_way, &self.messages)
     }
+}
+
+/// The keys in which a send leaves a gap if it is refused, each hashed with its topic and producer group. A sender that
+/// hears no answer cannot mend a gap, so one-way sends have none.
+pub fn gap_keys(scope: (&str, &[u8]), one_way: bool, messages: &[(QueueNumber, Message)]) -> impl Iterator<Item = u64> {
+    let keys = messages.iter().filter(move |_| !one_way).filter_map(|(_, message)| message.key());
+    keys.map(move |key| BuildHasherDefault::<DefaultHasher>::default().hash_one((scope, key)))
 }
 
 impl Turn<'_> {
     pub fn stock_send_without_gap(&mut self, mut send: StockSend<'_>, gaps: &mut Gaps) -> Result<Places> {
+        let checked = send.checked.clone().and_then(|()| self.renumber(&mut send));
         let stored =
-            send.checked.clone().and_then(|()| self.renumber(&mut send)).and_then(|()| match gaps.check(&send) {
-                Ok(()) => self.stock_send(send.topic, &send.producer, &send.messages),
-                Err(refusal) => self.stored_before(send.topic, &send.producer, &send.messages).ok_or(refusal),
-            });
+            checked.and_then(|()| self.stock_send(send.topic, &send.producer, &send.messages, gaps.check(&send)));
         if !self.is_postponed() {
-            gaps.overtaken.remove(&send.request);
+            gaps.barred.remove(&send.request);
             if stored.is_err() {
                 gaps.refused_keys.extend(send.keys());
             }
@@ -79,13 +86,16 @@ impl Turn<'_> {
     }
 
     /// Looks at a send that is about to be repeated. Call it for all of them, the last one first.
-    pub fn stock_review_send(&mut self, mut send: StockSend<'_>, gaps: &mut Gaps) {
+    pub fn stock_review_send(&mut self, mut send: StockSend<'_>, is_behind_refusal: bool, gaps: &mut Gaps) {
+        if is_behind_refusal {
+            gaps.barred.insert(send.request, Bar::BehindRefusal);
+        }
         let (Ok(topic), Ok(())) = (self.state.topic_id(send.topic), self.renumber(&mut send)) else { return };
         let queue = (topic, send.messages[0].0);
-        if self.stored_before(send.topic, &send.producer, &send.messages).is_some() {
+        if self.is_stored(send.topic, &send.producer, &send.messages) {
             gaps.stored_in.insert(queue);
         } else if !self.is_postponed() && gaps.stored_in.contains(&queue) {
-            gaps.overtaken.insert(send.request);
+            gaps.barred.entry(send.request).or_insert(Bar::Overtaken);
         }
     }
 

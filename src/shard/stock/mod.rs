@@ -23,7 +23,7 @@ mod shares;
 use std::{collections::BTreeMap, net::SocketAddr};
 
 pub use admission::StockConsumer;
-pub use gaps::{Gaps, StockSend};
+pub use gaps::{Gaps, StockSend, gap_keys};
 pub use library::Library;
 pub use locks::Lapse;
 pub(super) use members::SILENCE_LIMIT;

@@ -45,10 +45,6 @@ impl Identity {
 /// For each message of a retry: where its copy is, and the attempt to remember for that.
 type Copies = Vec<((QueueId, Offset), Attempt)>;
 
-fn places(copies: Copies, all: &[Checked<'_>]) -> Places {
-    copies.into_iter().zip(all).map(|((place, _), checked)| checked.due.is_none().then_some(place)).collect()
-}
-
 fn is_copy(copy: &Message, checked: &Checked<'_>) -> bool {
     let Checked { message, queue, due, .. } = checked;
     (copy.flag, copy.system_flag, &copy.body) == (message.flag, message.system_flag, &message.body)
@@ -56,21 +52,24 @@ fn is_copy(copy: &Message, checked: &Checked<'_>) -> bool {
 }
 
 impl Turn<'_> {
-    /// Like [`Self::send`]. The messages are dropped only if all of them can be retries.
+    /// Like [`Self::send`]. The messages are dropped only if all of them can be retries. Any other send is refused
+    /// unless it is `allowed`.
     pub fn stock_send(
         &mut self,
         topic: &str,
         producer: &Producer<'_>,
         messages: &[(QueueNumber, Message)],
+        allowed: Result<()>,
     ) -> Result<Places> {
         let topic = self.check_send(topic, messages)?;
         let (mut checked, identity) = (self.check_each(topic, messages)?, Identity::new(topic, producer));
         // Retries are looked up before room is asked for, so that a full disk does not refuse what it has stored.
         if let Some(copies) = self.find_copies(producer, identity, &checked) {
             copies.iter().for_each(|(place, repeat)| self.live.senders.note_retry(*place, *repeat));
-            return Ok(places(copies, &checked));
+            let places = copies.into_iter().zip(&checked);
+            return Ok(places.map(|((place, _), checked)| checked.due.is_none().then_some(place)).collect());
         }
-        self.log.check_postponed()?;
+        self.log.check_postponed().and(allowed)?;
         self.check_room(topic, &checked)?;
         let accept = |checked: &mut Checked<'_>| {
             // A Remoting producer chooses its queue, and so expects order. The property that says otherwise can only
@@ -81,16 +80,11 @@ impl Turn<'_> {
         Ok(checked.iter_mut().map(accept).collect())
     }
 
-    /// Where a send is stored already, if it can be a retry.
-    pub(super) fn stored_before(
-        &self,
-        topic: &str,
-        producer: &Producer<'_>,
-        messages: &[(QueueNumber, Message)],
-    ) -> Option<Places> {
-        let topic = self.check_send(topic, messages).ok()?;
-        let checked = self.check_each(topic, messages).ok()?;
-        Some(places(self.find_copies(producer, Identity::new(topic, producer), &checked)?, &checked))
+    /// Whether a send would be dropped as a retry.
+    pub(super) fn is_stored(&self, topic: &str, producer: &Producer<'_>, messages: &[(QueueNumber, Message)]) -> bool {
+        let Ok(topic) = self.check_send(topic, messages) else { return false };
+        let identity = Identity::new(topic, producer);
+        self.check_each(topic, messages).is_ok_and(|checked| self.find_copies(producer, identity, &checked).is_some())
     }
 
     /// Call it before the first send of a session, and [`Self::producer_disconnected`] when that session ends.

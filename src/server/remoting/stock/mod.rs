@@ -18,6 +18,7 @@ use std::{
 
 use bytes::Bytes;
 pub use routes::route_without_leader;
+pub use send::{keys_of, review_of};
 
 use super::{Way, pending::Responder, session::Session};
 use crate::{

@@ -7,12 +7,15 @@ use crate::{
     fields,
     model::{Message, MessageId, Properties, QueueNumber, Refusal, limits, names, properties},
     server::remoting::Way,
-    shard::{Producer, SLOW_ANSWER, StockSend, Turn},
+    shard::{Producer, SLOW_ANSWER, StockSend, Turn, gap_keys},
     wire::{
         Frame,
         stock::{code, decode_batch, offset_id},
     },
 };
+
+/// A review has this field if the client has been refused an earlier send with the same key.
+const BEHIND_REFUSAL: &str = "behindRefusal";
 
 #[derive(Default)]
 struct Header<'a> {
@@ -59,13 +62,31 @@ fn request_number(call: &Call<'_>) -> i32 {
     if is_numbered { call.frame.opaque } else { responder.number as i32 }
 }
 
-/// The messages of a send. Each gets an id if it lacks one, the same on a resend, so that it is stored once.
-fn messages(call: &Call<'_>, header: &Header<'_>) -> Result<Vec<(QueueNumber, Message)>> {
+fn decode(header: &Header<'_>) -> Result<Vec<(QueueNumber, Message)>> {
     let (queue, shared) = (header.queue.unwrap_or(0), Message { failures: 0, ..header.message.clone() });
-    let mut messages: Vec<_> = match header.batch {
+    Ok(match header.batch {
         true => decode_batch(shared.body.clone(), &shared)?.into_iter().map(|message| (queue, message)).collect(),
         false => vec![(queue, shared)],
+    })
+}
+
+/// The [`gap_keys`] of a send. One that is malformed has none.
+pub fn keys_of(send: &Frame) -> Vec<u64> {
+    let keys = |header: Header<'_>| {
+        Ok(gap_keys((header.topic, header.producer_group), send.is_one_way_for_client(), &decode(&header)?).collect())
     };
+    header(send).and_then(keys).unwrap_or_default()
+}
+
+/// The request that shows the leader a send before it is repeated.
+pub fn review_of(send: &Frame, number: u64, is_behind_refusal: bool) -> Frame {
+    let fields = if is_behind_refusal { send.fields.with(BEHIND_REFUSAL, "true") } else { send.fields.clone() };
+    Frame { code: code::REVIEW_SEND, opaque: number as i32, fields, ..send.clone() }.one_way()
+}
+
+/// The messages of a send. Each gets an id if it lacks one, the same on a resend, so that it is stored once.
+fn messages(call: &Call<'_>, header: &Header<'_>) -> Result<Vec<(QueueNumber, Message)>> {
+    let mut messages = decode(header)?;
     for (at, (_, message)) in messages.iter_mut().enumerate().filter(|(_, (_, message))| message.id().is_none()) {
         let request = || format!("{} {} {}", call.session.caller.address, header.message.born_at, request_number(call));
         let source = format!("{} {at}", header.message.id().map_or_else(request, Into::into));
@@ -95,7 +116,7 @@ pub(super) fn review(call: &mut Call<'_>) -> Result<()> {
     let sending = &mut call.session.stock.sending;
     call.session.fetch = call.session.leadership.try_tell(|turn| {
         sending.begin(turn, send.producer.address);
-        turn.stock_review_send(send, &mut sending.gaps)
+        turn.stock_review_send(send, call.frame.fields.get(BEHIND_REFUSAL).is_some(), &mut sending.gaps)
     });
     if call.session.fetch.is_none() {
         respond(call.responder(), call.frame.code, Ok(Reply::default()));

@@ -32,7 +32,7 @@ impl Shard {
         };
         let producer = Producer { address: sent.address, group: sent.group.as_bytes(), one_way: sent.one_way };
         let messages: Vec<_> = bodies.split(' ').map(message).collect();
-        let places = self.turn().stock_send(TOPIC, &producer, &messages).unwrap();
+        let places = self.turn().stock_send(TOPIC, &producer, &messages, Ok(())).unwrap();
         for ((queue, offset), (_, message)) in places.into_iter().flatten().zip(&messages) {
             assert_eq!(self.log.read(queue, offset).unwrap().1.message.body, message.body);
         }
