@@ -8,27 +8,34 @@ use super::raft::LEADER_LEASE;
 
 /// Leases are extended in steps of at least this, since each step goes through all members.
 const STEP: Duration = Duration::from_millis(200);
+/// Waits for a round extend leases by up to this, and then by a quarter of the time that passes. So a dead consumer's lease
+/// ends however many bursts there are.
+const MOST_CREDIT: Duration = Duration::from_secs(15);
 
 pub(super) struct LostTime {
     ticked_at: Instant,
     extended_at: Instant,
     /// The wait for a round that leases allow for already.
     allowed_wait: Duration,
+    credit: Duration,
 }
 
 impl LostTime {
     pub fn new(now: Instant) -> Self {
-        Self { ticked_at: now, extended_at: now, allowed_wait: Duration::ZERO }
+        Self { ticked_at: now, extended_at: now, allowed_wait: Duration::ZERO, credit: MOST_CREDIT }
     }
 
-    /// By how much to extend the leases: for a stall of the leader, or because joins and polls, which renew leases too,
-    /// now `wait` longer for a round.
+    /// By how much to extend the leases: for a stall of the leader, or because the `wait` for a round has grown. Joins and
+    /// polls renew leases too, and they go in rounds.
     pub fn at_tick(&mut self, now: Instant, wait: Duration) -> Option<Duration> {
         let gap = now - std::mem::replace(&mut self.ticked_at, now);
         self.allowed_wait = self.allowed_wait.min(wait);
-        let lost = if gap > LEADER_LEASE { gap } else { (wait - self.allowed_wait).min(now - self.extended_at) };
+        self.credit = MOST_CREDIT.min(self.credit + gap / 4);
+        let grown = (wait - self.allowed_wait).min(now - self.extended_at).min(self.credit);
+        let lost = if gap > LEADER_LEASE { gap } else { grown };
         (lost >= STEP).then(|| {
             (self.extended_at, self.allowed_wait) = (now, self.allowed_wait + lost);
+            self.credit -= grown.min(lost);
             lost
         })
     }
@@ -55,5 +62,11 @@ mod tests {
         assert_eq!(extended([1_000; 100]), 1_000);
         assert_eq!(extended((1..=100).map(|tick| 50 * tick)), 5_000);
         assert_eq!(extended((0..100).map(|tick| tick % 2 * 9_000)), 5_000);
+    }
+
+    #[test]
+    fn endless_bursts_do_not_keep_a_lease_for_ever() {
+        let ten_minutes = extended((0..12_000).map(|tick| tick % 2 * 9_000));
+        assert!((160_000..=165_000).contains(&ten_minutes), "{ten_minutes}");
     }
 }

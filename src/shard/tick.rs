@@ -26,7 +26,8 @@ fn spans(period: Millis, [before, now]: [Steady; 2]) -> bool {
 }
 
 impl Turn<'_> {
-    /// Extends every lease by `time`, during which the leader was frozen or cut off and so could take no renewal.
+    /// Extends every lease by `time`, during which the leader was frozen, cut off or too busy to take renewals. None ends
+    /// later than if it were renewed now.
     pub fn extend_leases(&mut self, time: Millis) {
         let groups = self.state.groups.values_mut().filter(|group| !group.members.is_empty());
         groups.for_each(|group| group.extend_leases(time, self.now.steady));

@@ -82,7 +82,7 @@ pub(in crate::shard) struct LiveGroup {
     pub awaits_memory: bool,
     /// Its stock members are yet to be told of a change.
     pub owes_rebalance: bool,
-    /// How many records the leader had written by the group's last change other than progress.
+    /// How many records the leader had written by the last change to the group's grants, members or settings.
     pub changed_by_record: u64,
     /// The hosts from which a client that is no member has asked for a member's queue, and until when that counts.
     pub unknown_callers: FxHashMap<IpAddr, Steady>,
@@ -179,6 +179,11 @@ impl LiveMember {
 }
 
 impl Member {
+    /// How long it stays a member after a renewal.
+    fn patience(&self) -> Millis {
+        if self.stock().is_some() { SILENCE_LIMIT } else { self.lease }
+    }
+
     pub(in crate::shard) fn stock(&self) -> Option<&Stock> {
         if let Role::Stock(stock) = &self.role { Some(stock) } else { None }
     }
@@ -252,10 +257,13 @@ impl Group {
 
     pub fn renew_all(&mut self, now: Steady) {
         for (id, member) in &self.members {
-            let patience = if member.stock().is_some() { SILENCE_LIMIT } else { member.lease };
             let filter_uses = member.subscriptions.keys().map(|topic| (topic.clone(), FilterUse::at(now))).collect();
-            let mut live =
-                LiveMember { expires_at: now + patience, served_at: now, filter_uses, ..LiveMember::default() };
+            let mut live = LiveMember {
+                expires_at: now + member.patience(),
+                served_at: now,
+                filter_uses,
+                ..LiveMember::default()
+            };
             live.stock.assume_unseen_tenures(now);
             self.live.members.insert(*id, live);
         }
@@ -270,11 +278,11 @@ impl Group {
 
     pub fn extend_leases(&mut self, time: Millis, now: Steady) {
         let later = |at: &mut Steady| *at = now.min(*at + time);
-        self.live
-            .members
-            .values_mut()
-            .filter(|live| live.expires_at != Steady::START)
-            .for_each(|live| live.expires_at += time);
+        for (id, member) in &self.members {
+            if let Some(live) = self.live.members.get_mut(id).filter(|live| live.expires_at != Steady::START) {
+                live.expires_at = live.expires_at.max((now + member.patience()).min(live.expires_at + time));
+            }
+        }
         for queue in &self.busy {
             self.lanes.get_mut(queue).expect("a busy lane is begun").renewals().for_each(later);
         }
