@@ -107,6 +107,24 @@ async fn a_send_that_was_on_its_way_when_its_key_was_refused_is_not_stored_on_it
 }
 
 #[tokio::test]
+async fn a_refusal_on_a_repeat_takes_the_key_s_later_repeats_with_it_however_large() {
+    let shard = Shard::of_three(1, group()).await;
+    let leader = shard.leader().await;
+    let follower = (leader + 1) % 3;
+    let connection = connect(&shard, follower).await;
+    assert_eq!(offset_of(connection.call(send(TOPIC, "opens the relay", 2))).await, Some(0));
+
+    shard.network.block(shard.node(follower), shard.node(leader));
+    let empty = connection.call(Frame { body: "".into(), ..send(TOPIC, "empty", 2) });
+    let large = connection.call(Frame { body: vec![7; 1 << 20].into(), ..send(TOPIC, "large", 2) });
+    connection.request(&Hello::default()).await.unwrap();
+    shard.network.sever(shard.node(follower));
+    shard.network.heal();
+    assert_eq!([offset_of(empty).await, offset_of(large).await], [None, None]);
+    assert_eq!(offset_of(connection.call(send(TOPIC, "again", 2))).await, Some(1));
+}
+
+#[tokio::test]
 async fn a_client_cannot_ask_for_the_review_of_a_send() {
     let shard = Shard::lone(1, group()).await;
     let connection = connect(&shard, 0).await;

@@ -376,6 +376,7 @@ impl Front<'_> {
     fn review_sends(&mut self, unanswered: &[(Frame, Responder)]) {
         for (send, responder) in unanswered.iter().rev().filter(|(frame, _)| stock::is_send(frame.code)) {
             let is_behind_refusal = responder.is_behind_refusal(send);
+            // A lone send cannot have been overtaken.
             if unanswered.len() == 1 && !is_behind_refusal {
                 return;
             }

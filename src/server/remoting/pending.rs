@@ -179,16 +179,21 @@ impl Responder {
 
     /// Call it before the request is answered with anything but success.
     pub fn note_refusal(&self) {
+        let send = {
+            let table = self.pending.table.lock();
+            let request = table.requests.get(&self.number).filter(|_| self.number < table.last);
+            request.map(|(frame, _)| frame).filter(|frame| stock::is_send(frame.code)).cloned()
+        };
+        let Some(keys) = send.map(|send| stock::keys_of(&send)) else { return };
         let RequestTable { last, requests, refused, .. } = &mut *self.pending.table.lock();
-        if let Some((send, _)) = requests.get(&self.number).filter(|(frame, _)| stock::is_send(frame.code)) {
-            let sends = requests.iter().filter(|(_, (frame, _))| stock::is_send(frame.code));
-            refused.note(&stock::keys_of(send), *last, || sends.map(|(number, _)| *number).min().unwrap_or(*last));
-        }
+        let sends = requests.iter().filter(|(_, (frame, _))| stock::is_send(frame.code));
+        refused.note(&keys, *last, || sends.map(|(number, _)| *number).min().unwrap_or(*last));
     }
 
     /// Whether this send had arrived when an earlier one with one of its keys was refused.
     pub fn is_behind_refusal(&self, send: &Frame) -> bool {
-        self.pending.table.lock().refused.bar(self.number, &stock::keys_of(send))
+        let keys = stock::keys_of(send);
+        self.pending.table.lock().refused.bars(self.number, &keys)
     }
 
     /// Lets `encode` append the answer, if one is wanted.

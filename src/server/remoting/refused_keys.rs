@@ -20,7 +20,7 @@ impl RefusedKeys {
         self.last_behind.extend(keys.iter().map(|key| (*key, last)));
     }
 
-    pub fn bar(&self, number: u64, keys: &[u64]) -> bool {
+    pub fn bars(&self, number: u64, keys: &[u64]) -> bool {
         keys.iter().any(|key| self.last_behind.get(key).is_some_and(|last| number <= *last))
     }
 }
@@ -33,7 +33,7 @@ mod tests {
     fn a_key_bars_only_what_had_arrived_by_its_refusal() {
         let mut refused = RefusedKeys::default();
         refused.note(&[7], 3, || 1);
-        assert_eq!([refused.bar(3, &[8, 7]), refused.bar(4, &[7]), refused.bar(3, &[8])], [true, false, false]);
+        assert_eq!([refused.bars(3, &[8, 7]), refused.bars(4, &[7]), refused.bars(3, &[8])], [true, false, false]);
     }
 
     #[test]
@@ -41,7 +41,7 @@ mod tests {
         let mut refused = RefusedKeys::default();
         for number in 0..100_000 {
             refused.note(&[number], number + 10, || number);
-            assert!(refused.bar(number, &[number.saturating_sub(10)]));
+            assert!(refused.bars(number, &[number.saturating_sub(10)]));
         }
         assert!(refused.last_behind.capacity() < 200);
     }

@@ -22,6 +22,8 @@ pub struct Gaps {
     stored_in: FxHashSet<(TopicId, QueueNumber)>,
     /// The requests that are about to be repeated, and must be refused unless they are stored already.
     barred: FxHashMap<i32, Bar>,
+    /// The last of the sends that are being repeated, until it has been handled.
+    last_repeat: Option<i32>,
 }
 
 #[derive(Clone, Copy)]
@@ -31,9 +33,11 @@ enum Bar {
 }
 
 impl Gaps {
-    /// Call it whenever all that the client had sent has been handled.
+    /// Call it whenever all that has arrived is handled.
     pub fn forget_refusals(&mut self) {
-        self.refused_keys = FxHashSet::default();
+        if self.last_repeat.is_none() {
+            self.refused_keys = FxHashSet::default();
+        }
     }
 
     fn check(&self, send: &StockSend<'_>) -> Result<()> {
@@ -78,6 +82,7 @@ impl Turn<'_> {
             checked.and_then(|()| self.stock_send(send.topic, &send.producer, &send.messages, gaps.check(&send)));
         if !self.is_postponed() {
             gaps.barred.remove(&send.request);
+            gaps.last_repeat.take_if(|last| send.request.wrapping_sub(*last) >= 0);
             if stored.is_err() {
                 gaps.refused_keys.extend(send.keys());
             }
@@ -87,6 +92,7 @@ impl Turn<'_> {
 
     /// Looks at a send that is about to be repeated. Call it for all of them, the last one first.
     pub fn stock_review_send(&mut self, mut send: StockSend<'_>, is_behind_refusal: bool, gaps: &mut Gaps) {
+        gaps.last_repeat.get_or_insert(send.request);
         if is_behind_refusal {
             gaps.barred.insert(send.request, Bar::BehindRefusal);
         }
