@@ -59,7 +59,7 @@ impl Pace {
         self.round.lock().waited
     }
 
-    /// Says whether the permit is still good.
+    /// Uses the permit up. False if the round has overrun, and the turn must queue again.
     fn spend(&self, permit: SemaphorePermit<'_>) -> bool {
         permit.forget();
         self.ask_for_round();

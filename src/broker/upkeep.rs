@@ -133,7 +133,7 @@ impl Broker {
         self.measure_room().unwrap_or_else(|_| self.last_room())
     }
 
-    /// A copy, because every tick needs the lock.
+    /// Returns a copy, so that a long compaction does not hold the lock that every tick needs.
     fn last_room(&self) -> DiskRoom {
         *self.room.lock()
     }

@@ -268,8 +268,8 @@ impl Turn<'_> {
         }
     }
 
-    /// Makes a poll's answer wait for the group's grants and settings, which would otherwise be lost with this leader.
-    /// An earlier try of the same poll may have made them.
+    /// Makes a poll's answer wait for the group's grants, members and settings, which could otherwise be lost with this
+    /// leader. An earlier try of the same poll may have made them.
     fn rest_on(&mut self, group: GroupId) {
         self.effects.awaits_commit |= self.state.groups[&group].live.changed_by_record > self.log.uncommitted().start;
     }

@@ -13,6 +13,12 @@ IN_THE_RULES = {
             "Reader::Starting => Window::at(pull.offset),",
         ),
     ],
+    "a_new_leader_lets_every_lease_lapse": [
+        ("shard/mod.rs", "groups.for_each(|group| group.renew_all(now.steady));", ""),
+    ],
+    "a_pull_rests_on_a_grant_that_is_not_committed": [
+        ("shard/stock/pull.rs", "pulled.group.into_iter().for_each(|group| self.rest_on(group));", ""),
+    ],
     "a_lapsed_holder_keeps_its_cache": [
         ("shard/stock/locks.rs", "self.note_lapse(id);", ""),
     ],
@@ -94,9 +100,6 @@ IN_THE_CLUSTER = {
             "inbox.callbacks.push(callback);",
             "callback.io_completed(Ok(()));",
         ),
-    ],
-    "a_new_leader_lets_every_lease_lapse": [
-        ("shard/mod.rs", "groups.for_each(|group| group.renew_all(now.steady));", ""),
     ],
     "retention_takes_unread_messages": [
         ("shard/progress/retention.rs", "below = below.min(self.cursor_or_start(LaneId { group, queue }, None)?);", ""),

@@ -50,7 +50,6 @@ impl Turn<'_> {
                 live.alone_until = live.alone_until.max(picked.messages[0].0 + 1);
             }
             let run = live.run.as_mut().expect("the run was there a moment ago");
-            self.effects.awaits_commit |= !picked.messages.is_empty() && !std::mem::replace(&mut run.begun, true);
             run.bytes += picked.messages.iter().map(|(_, entry)| u64::from(entry.size)).sum::<u64>();
             run.unsettled.extend(picked.messages.iter().map(|(offset, entry)| (*offset, entry.size)));
             (run.next, next, idle) = (picked.next, picked.next, run.unsettled.is_empty());

@@ -173,8 +173,6 @@ pub(in crate::shard) struct Run {
     /// Delivered and not acknowledged, each with its size.
     pub unsettled: VecDeque<(Offset, u32)>,
     pub bytes: u64,
-    /// Whether anything has gone out under the lease, which shows that its grant is committed.
-    pub begun: bool,
 }
 
 impl Empty for ByHold {

@@ -229,9 +229,10 @@ fn two_pop_consumers_with_one_name_cannot_take_turns_with_their_filters() {
 }
 
 #[test]
-fn the_first_delivery_under_a_lease_waits_for_its_grant_to_commit() {
+fn a_delivery_waits_until_its_lease_s_grant_is_committed() {
     let mut shard = Shard::with_group(|_| ());
     let session = shard.join("ann");
+    let before_grant = shard.log.changes;
     assert_eq!(shard.receive("ann", session), []);
     let request = Receive {
         group: GROUP.into(),
@@ -242,10 +243,11 @@ fn the_first_delivery_under_a_lease_waits_for_its_grant_to_commit() {
         prefetch_bytes: 999,
         wait: 0,
     };
-    for first in [true, false] {
+    for (stuck_at, waits) in [(Some(before_grant), true), (None, false)] {
+        shard.log.stuck_at = stuck_at;
         shard.send("a1");
         let mut turn = shard.turn();
-        assert_eq!((turn.receive(&request, 0).unwrap().handouts.len(), turn.effects.awaits_commit), (1, first));
+        assert_eq!((turn.receive(&request, 0).unwrap().handouts.len(), turn.effects.awaits_commit), (1, waits));
     }
 }
 
