@@ -46,7 +46,7 @@ fn every_promise_holds_and_nothing_stalls() {
 #[test]
 fn a_seed_gives_the_same_trace_twice() {
     let [first, second, other] = [1, 1, 2].map(|seed| seeds::run(seed, None).trace);
-    assert!(first.lines().count() > 100, "{first}");
+    assert!(first.contains("calls, history") && first.contains("has the state"), "the trace lacks its hashes: {first}");
     first.lines().zip(second.lines()).for_each(|(first, second)| assert_eq!(first, second));
     assert!(first == second && first != other);
 }
