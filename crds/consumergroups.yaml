@@ -255,6 +255,11 @@ spec:
                       description: When it got stuck.
                       format: date-time
                       type: string
+                    slot:
+                      description: The slot that stands in for its key, if it has none and its topic has slots.
+                      format: int32
+                      nullable: true
+                      type: integer
                     topic:
                       description: The message's topic.
                       type: string

@@ -37,11 +37,14 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A fixed set of ordered queues. Messages with the same key go to the same queue.
+        description: A set of ordered queues. Messages with the same key keep their order.
         properties:
           spec:
             description: The topic's settings.
             properties:
+              balance:
+                description: Whether slots move by themselves when one queue keeps getting far more sends than the others. It needs slots.
+                type: boolean
               deletionPolicy:
                 default: Retain
                 description: What deleting this resource does. Retain keeps the topic and its messages for a new resource to adopt; Delete destroys them.
@@ -49,9 +52,16 @@ spec:
                 - Retain
                 - Delete
                 type: string
+              ignoreGroups:
+                description: Up to 64 groups, by the names that clients use, that a move of slots does not wait for. Stock consumers that broadcast or pull then lose their order across the move.
+                items:
+                  maxLength: 120
+                  type: string
+                maxItems: 64
+                type: array
               keyHash:
                 default: JavaString
-                description: How a key chooses its queue. JavaString and JavaLong agree with the Java client's hash selector, Fnv1a with the Go client's, and Md5 spreads most evenly. It cannot be changed.
+                description: How a key chooses its slot or queue. JavaString and JavaLong agree with the Java client's hash selector, Fnv1a with the Go client's, and Md5 spreads most evenly. It cannot be changed.
                 enum:
                 - JavaString
                 - JavaLong
@@ -62,14 +72,12 @@ spec:
                 - message: cannot be changed, because keys would move to other queues and lose their order; create a new Topic and move producers to it once this one is consumed
                   rule: self == oldSelf
               queues:
-                description: The number of queues, from 1 to 1024. 1 gives one order over all messages. It cannot be changed.
+                description: The number of queues, from 1 to 1024. It can be changed only if the topic has slots.
                 format: int32
                 type: integer
                 x-kubernetes-validations:
                 - message: must be between 1 and 1024
                   rule: self >= 1 && self <= 1024
-                - message: cannot be changed, because keys would move to other queues and lose their order; create a new Topic and move producers to it once this one is consumed
-                  rule: self == oldSelf
               quota:
                 description: The most that the topic may store. By default only the disk limits it.
                 nullable: true
@@ -109,6 +117,14 @@ spec:
                   rule: self >= 1 && self <= 256
                 - message: cannot be changed, because keys would move to other queues and lose their order; create a new Topic and move producers to it once this one is consumed
                   rule: self == oldSelf
+              slots:
+                description: What producers hash over, from queues to 1024, such as 256. Each slot goes to one queue, and can move to another with its order kept. Leave it out for one order over all messages in one queue. Once set, it cannot be changed.
+                format: int32
+                nullable: true
+                type: integer
+                x-kubernetes-validations:
+                - message: must be between 1 and 1024
+                  rule: self >= 1 && self <= 1024
               topicName:
                 description: The name that clients use, which may hold capitals and `_`. By default the resource's name. It cannot be changed.
                 maxLength: 127
@@ -123,6 +139,16 @@ spec:
             x-kubernetes-validations:
             - message: shards cannot be more than queues
               rule: self.shards <= self.queues
+            - message: queues cannot be more than slots
+              rule: '!has(self.slots) || self.queues <= self.slots'
+            - message: balance needs slots; set those too
+              rule: has(self.slots) || !has(self.balance) || !self.balance
+            - message: queues cannot be changed in a Topic without slots, because keys would move to other queues and lose their order; first set slots to a multiple of queues
+              rule: has(self.slots) || self.queues == oldSelf.queues
+            - message: slots cannot be changed, because producers hash over them; change queues instead, or create a new Topic
+              rule: '!has(oldSelf.slots) || (has(self.slots) && self.slots == oldSelf.slots)'
+            - message: slots that are added to a Topic must be a multiple of its present queues, and on several shards the same number, so that every key stays in its queue
+              rule: 'has(oldSelf.slots) || !has(self.slots) || (self.shards == 1 ? self.slots % oldSelf.queues == 0 : self.slots == oldSelf.queues)'
           status:
             default:
               observedGeneration: -1
@@ -134,6 +160,25 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              change:
+                description: How far a change of queues or a move of slots has got. Left out when none is under way.
+                nullable: true
+                properties:
+                  group:
+                    description: The group that it waits for, if any.
+                    nullable: true
+                    type: string
+                  messagesLeft:
+                    description: While Draining, how many of those messages that group has left.
+                    format: int64
+                    nullable: true
+                    type: integer
+                  phase:
+                    description: Waiting until the slots can move, or Draining while a group works off the messages from before the move.
+                    type: string
+                required:
+                - phase
+                type: object
               conditions:
                 description: Ready comes first. Each message names the remedy.
                 items:
@@ -229,7 +274,7 @@ spec:
                 nullable: true
                 type: integer
               placement:
-                description: Where the queues are. Shards number the queues in turn, and that never changes.
+                description: Where the queues are. Shards number the slots in turn, and each counts its queues from its first slot. Without slots, they number the queues in turn.
                 items:
                   properties:
                     featureLevel:
@@ -253,6 +298,11 @@ spec:
                       description: The shard's number.
                       format: int32
                       type: integer
+                    slots:
+                      description: How many of the topic's slots it holds, if the topic has slots.
+                      format: int32
+                      nullable: true
+                      type: integer
                     zone:
                       description: The shard's zone, if it names one.
                       nullable: true
@@ -263,7 +313,7 @@ spec:
                   type: object
                 type: array
               queues:
-                description: The number of queues on the brokers.
+                description: The number of queues that sends go to now.
                 format: int32
                 nullable: true
                 type: integer
@@ -277,14 +327,14 @@ spec:
                   type: string
                 type: array
               splitKeys:
-                description: Up to 5 keys that producers lately sent to two queues, so that their order is not kept.
+                description: Up to 5 keys that producers lately sent to two queues or slots, so that their order is not kept.
                 items:
                   properties:
                     key:
                       description: The key, shortened, with control characters escaped.
                       type: string
                     queues:
-                      description: The queues that it was sent to.
+                      description: The queues that it was sent to, or the slots if the topic has those.
                       items:
                         format: int32
                         type: integer

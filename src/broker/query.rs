@@ -66,7 +66,7 @@ fn search(
     (queue, offsets, start): (QueueId, Range<Offset>, Offset),
     most: usize,
 ) -> crate::store::Result<(Wanted, Vec<Stored>, Offset)> {
-    let key = query.key.as_ref().map(|key| key_id(key.as_bytes()));
+    let key = query.key.as_ref().map(|key| key_id(key.as_bytes()).without_slot());
     let times = query.since.unwrap_or(0)..query.until.unwrap_or(u64::MAX);
     let matches = |stored: &Stored| {
         let words = stored.message.properties.get(properties::SEARCH_KEYS).unwrap_or_default();
@@ -79,7 +79,8 @@ fn search(
         for (offset, entry) in (first..).zip(store.entries(queue, first..end.min(first + 4096), start)?) {
             if entry.is_gap()
                 || key.is_some_and(|key| {
-                    key != entry.traits.key && (key != KeyId::NONE || entry.traits.key != lone_key(offset))
+                    key != entry.traits.key.without_slot()
+                        && (key != KeyId::NONE || entry.traits.key != lone_key(offset))
                 })
                 || !times.contains(&entry.traits.stored_at)
             {

@@ -79,12 +79,12 @@ fn topic(out: &mut impl Write, topic: &Topic, view: &View) -> io::Result<()> {
             &or_dash(part.feature_level),
         ]);
     }
-    let mut queues = Table::new("QUEUE SHARD START END RECENT ");
+    let mut queues = Table::new("QUEUE SHARD START END RECENT SLOTS ");
     for (shard, report) in view.topic(topic.broker_name()) {
         for queue in &report.queues {
             let hot = status.hot_queues.iter().find(|hot| hot.queue == i32::from(queue.queue));
             let hot = hot.map(|hot| format!("hot: {}% of recent sends", hot.percent)).unwrap_or_default();
-            queues.row(&[&queue.queue, shard, &queue.start, &queue.end, &queue.recent, &hot]);
+            queues.row(&[&queue.queue, shard, &queue.start, &queue.end, &queue.recent, &or_dash(queue.slots), &hot]);
         }
     }
     let mut hot_keys = Table::new("KEY QUEUE SHARE");

@@ -88,10 +88,9 @@ impl Skip {
         let letter = connect(&target).await?.admin().skip(&admin::Skip { group, topic, queue, offset }).await?;
         say(format_args!("offset {offset} of queue {queue} is now a dead letter"));
         if letter.parked {
-            let key = printable(letter.copy.message.key().unwrap_or_default());
-            say(format_args!(
-                "later messages of key \"{key}\" wait until it is redriven or discarded; see `orderly dlq`"
-            ));
+            let key = letter.copy.message.key().map(|key| format!("key \"{}\"", printable(key)));
+            let owner = key.as_deref().unwrap_or("its slot");
+            say(format_args!("later messages of {owner} wait until it is redriven or discarded; see `orderly dlq`"));
         }
         Ok(())
     }

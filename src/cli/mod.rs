@@ -26,6 +26,7 @@ mod table;
 mod target;
 mod time;
 mod top;
+mod topic;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -76,6 +77,9 @@ enum Command {
     /// Reset a group's progress, or skip a message that blocks it
     #[command(subcommand)]
     Group(group::Command),
+    /// Even out a topic's queues
+    #[command(subcommand)]
+    Topic(topic::Command),
     /// Measure sending and consuming, checking count and order
     Bench(bench::Args),
     /// Run the Kubernetes operator, as the chart's pod does
@@ -108,6 +112,7 @@ impl Command {
             Self::Query(args) => block_on(args.run()),
             Self::Dlq(command) => block_on(command.run()),
             Self::Group(command) => block_on(command.run()),
+            Self::Topic(command) => block_on(command.run()),
             Self::Bench(args) => block_on(args.run()),
             Self::Store(command) => command.run(),
             Self::Completions(args) => args.run(),

@@ -61,7 +61,7 @@ impl Args {
         // Every queue, since a producer's own selector may have put a key anywhere.
         let queues = match queue {
             Some(queue) => vec![queue],
-            None => (0..admin.route(&topic).await?.placement.queues()).collect(),
+            None => admin.queues(&topic).await?,
         };
         let query = Query { topic, queue: 0, key, id, search_key, since, until, from: offset.unwrap_or(0) };
         let (mut out, mut shown) = (BufWriter::new(stdout()), 0);

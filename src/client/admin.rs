@@ -8,8 +8,8 @@ use crate::{
     wire::{
         Request,
         admin::{
-            DeadLetter, DeclareGroup, DeclareTopic, DeleteGroup, DeleteTopic, Describe, Found, ListDeadLetters, Moved,
-            Page, Query, Reset, Resize, Resolution, ResolveDeadLetters, Skip,
+            Balance, DeadLetter, DeclareGroup, DeclareTopic, DeleteGroup, DeleteTopic, Describe, Found,
+            ListDeadLetters, Moved, MovedSlot, Page, Query, Reset, Resize, Resolution, ResolveDeadLetters, Skip,
         },
         native::{FindGroup, Route},
         report::Report,
@@ -50,6 +50,30 @@ impl Admin {
             self.ask(shard, &request).await?;
         }
         Ok(())
+    }
+
+    /// Moves slots off the queues that lately got far more sends than the others, within each of the topic's shards.
+    pub async fn balance(&self, topic: &str) -> Result<Vec<MovedSlot>, CallError> {
+        let mut moved = Vec::new();
+        for (shard, _) in self.route(topic).await?.placement.ranges() {
+            moved.extend(self.ask(shard, &Balance { topic: topic.into() }).await?);
+        }
+        Ok(moved)
+    }
+
+    /// The numbers of all queues that a topic has had, retired ones included.
+    pub async fn queues(&self, topic: &str) -> Result<Vec<QueueNumber>, CallError> {
+        let Route { placement, listed, .. } = self.route(topic).await?;
+        if listed.is_none() {
+            return Ok((0..placement.slots()).collect());
+        }
+        let (request, mut queues) =
+            (Describe { topics: Some(vec![topic.into()]), groups: Some(Vec::new()) }, Vec::new());
+        for (shard, _) in placement.ranges() {
+            let topics = self.ask(shard, &request).await?.topics;
+            queues.extend(topics.into_iter().flat_map(|topic| topic.queues).map(|queue| queue.queue));
+        }
+        Ok(queues)
     }
 
     /// Deletes a topic and its messages.
@@ -170,7 +194,7 @@ impl Admin {
 
     async fn shard_of(&self, topic: &str, queue: QueueNumber) -> Result<ShardNumber, CallError> {
         let placement = self.route(topic).await?.placement;
-        let last = placement.queues().saturating_sub(1);
+        let last = placement.slots().saturating_sub(1);
         let missing = || Refusal::invalid(format!("topic {} has no queue {queue}; use 0 to {last}", quoted(topic)));
         Ok(placement.shard_of(queue).ok_or_else(missing)?)
     }

@@ -44,6 +44,12 @@ fn of_conditions(old: &CommonStatus, new: &CommonStatus) -> Vec<Notice> {
 impl Noteworthy for Topic {
     fn notices(old: &Self::Status, new: &Self::Status) -> Vec<Notice> {
         let mut notices = of_conditions(&old.common, &new.common);
+        if let Some((before, now)) =
+            old.queues.zip(new.queues).filter(|(before, now)| before != now && new.messages.is_some())
+        {
+            notices
+                .push(Notice::normal("Resized", format!("Sends now go to {now} queues, and went to {before} before.")));
+        }
         if let Some(count) = rise(old.messages.map(|_| old.dropped.unwrap_or(0)), new.dropped) {
             notices
                 .push(Notice::warning("MessagesDropped", format!("The quota dropped {count} of the oldest messages.")));

@@ -32,13 +32,20 @@ impl World {
         let report = |shard| {
             let leader =
                 ReplicaReport { ordinal: 0, name: format!("mq-{shard}-0"), leader: true, voter: true, in_sync: true };
-            Report { shard, wanted_replicas: 1, replicas: vec![leader], ..Report::default() }
+            Report {
+                shard,
+                feature_level: crate::model::FEATURE_LEVEL,
+                wanted_replicas: 1,
+                replicas: vec![leader],
+                ..Report::default()
+            }
         };
         Self { reports: (0..shards).map(report).collect(), down: None }
     }
 
     pub fn declare(&mut self, topic: &Topic, spans: &[(ShardNumber, QueueNumber)]) -> &mut Self {
-        let config = topic.config(Placement(spans.iter().map(|&(shard, queues)| Span { shard, queues }).collect()));
+        let config =
+            topic.config(Placement(spans.iter().map(|&(shard, queues)| Span { shard, slots: queues }).collect()));
         for report in &mut self.reports {
             report.topics.push(TopicReport {
                 config: config.clone(),
@@ -54,6 +61,7 @@ impl World {
                 retained_by: vec![],
                 hot_keys: vec![],
                 split_keys: vec![],
+                slots: None,
             });
         }
         self

@@ -15,6 +15,7 @@ mod events;
 #[cfg(test)]
 mod fixtures;
 pub mod kubernetes;
+mod listing;
 mod placement;
 mod plan;
 pub mod shards;

@@ -13,11 +13,12 @@ use super::{
     view::Parts,
 };
 use crate::{
-    model::{GroupConfig, Placement, ShardNumber, Span, TopicConfig},
+    model::{GroupConfig, Placement, SLOTS_LEVEL, ShardNumber, Span, TopicConfig},
     resources::{ConsumerGroup, DeletionPolicy, Kind, RECONCILE_ANNOTATION, Topic},
     wire::{
         Request,
         admin::{DeclareGroup, DeclareTopic, DeleteGroup, DeleteTopic},
+        report::Report,
     },
 };
 
@@ -188,16 +189,19 @@ impl Managed for Topic {
     }
 
     fn fits(&self, stored: &TopicConfig) -> Result<(), Problem> {
-        let fixed = (stored.placement.queues(), stored.placement.0.len(), stored.key_hash);
-        let fits = fixed == (self.spec.queues, self.spec.shards.into(), self.spec.key_hash);
-        if fits { Ok(()) } else { Err(Problem::mismatch(stored)) }
+        self.config(placement_after(self, stored)).check_follows(stored).map_err(Problem::mismatch)
     }
 
     fn wanted(&self, stored: Option<&TopicConfig>, view: &View, placer: &mut Placer) -> Result<TopicConfig, Problem> {
+        // A broker of an earlier level would take the slots for queues.
+        let is_behind = |(_, report): &(_, &Report)| self.spec.slots.is_some() && report.feature_level < SLOTS_LEVEL;
+        if let Some((shard, _)) = view.reachable().find(is_behind) {
+            return Err(Problem::level_too_low(shard));
+        }
         let placement = stored
-            .map(|stored| stored.placement.clone())
+            .map(|stored| placement_after(self, stored))
             .or_else(|| former_placement(self, view))
-            .or_else(|| placer.place(self.spec.queues, self.spec.shards))
+            .or_else(|| placer.place(self.slots(), self.spec.queues, self.spec.shards))
             .ok_or_else(|| Problem::too_few_shards(self.spec.shards, view.shards.len()))?;
         let config = self.config(placement);
         config.check().map_err(Problem::invalid)?;
@@ -217,14 +221,25 @@ impl Managed for Topic {
     }
 }
 
+/// The placement that a resource asks of a stored topic. It is the stored one if the counts agree.
+fn placement_after(topic: &Topic, stored: &TopicConfig) -> Placement {
+    let (slots, shards) = (topic.slots(), topic.spec.shards);
+    if (stored.placement.slots(), stored.placement.0.len()) == (slots, shards.into()) {
+        return stored.placement.clone();
+    }
+    let first = stored.placement.0[0].shard;
+    let span = |rank| Span { shard: first + rank, slots: slots / shards + u16::from(rank < slots % shards) };
+    Placement((0..shards).map(span).collect())
+}
+
 /// Where status says the queues were. A topic that is made again goes there, since clients still hold its route.
 fn former_placement(topic: &Topic, view: &View) -> Option<Placement> {
     let spans = topic.status.as_ref()?.placement.iter().map(|part| {
         let shard = part.shard.try_into().ok().filter(|shard| view.numbers().contains(shard))?;
-        Some(Span { shard, queues: part.queues.try_into().ok()? })
+        Some(Span { shard, slots: part.slots.unwrap_or(part.queues).try_into().ok()? })
     });
     let config = topic.config(Placement(spans.collect::<Option<_>>()?));
-    (config.check().is_ok() && topic.fits(&config).is_ok()).then_some(config.placement)
+    (config.check().is_ok() && placement_after(topic, &config) == config.placement).then_some(config.placement)
 }
 
 impl Managed for ConsumerGroup {
@@ -318,6 +333,20 @@ mod tests {
         assert_eq!(steps(&world, &[&orders]), ["declare [1]"]);
         world.down = Some(0);
         assert_eq!(steps(&world, &[&orders]), ["ShardUnreachable"]);
+    }
+
+    #[test]
+    fn slots_are_added_as_a_multiple_and_only_once_every_shard_can_store_them() {
+        let with = |slots, queues| {
+            let mut orders = topic("orders", queues);
+            orders.spec.slots = Some(slots);
+            orders
+        };
+        let mut world = world_with(&topic("orders", 8));
+        assert_eq!(steps(&world, &[&with(256, 16)]), ["declare [0, 1]"]);
+        assert_eq!(steps(&world, &[&with(100, 8)]), ["Mismatch"]);
+        world.reports[1].feature_level = 1;
+        assert_eq!(steps(&world, &[&with(256, 8)]), ["FeatureLevelTooLow"]);
     }
 
     #[test]

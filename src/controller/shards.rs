@@ -10,16 +10,15 @@ use tokio::{
 
 pub use super::view::Observed;
 use super::{
-    assignment,
+    assignment, listing,
     plan::{Managed, Step},
-    status::RETRY_GRACE,
 };
 use crate::{
     model::ShardNumber,
     wire::{
         CallError, Link, Request,
         admin::{Describe, Watch},
-        report::{Report, StuckBecause},
+        report::{RETRY_GRACE, Report, StuckBecause},
     },
 };
 
@@ -123,9 +122,13 @@ impl Shards {
         });
     }
 
-    /// Keeps the reports fresh and the queues assigned, for ever.
+    /// Keeps the reports fresh, the queues assigned and the routes alike, for ever.
     pub async fn follow(&self) {
-        tokio::join!(join_all(self.numbers().map(|shard| self.follow_one(shard))), self.assign());
+        tokio::join!(
+            join_all(self.numbers().map(|shard| self.follow_one(shard))),
+            self.keep(assignment::changes, "assign queues"),
+            self.keep(listing::changes, "change a route")
+        );
     }
 
     async fn follow_one(&self, shard: ShardNumber) {
@@ -159,15 +162,14 @@ impl Shards {
         }
     }
 
-    async fn assign(&self) {
+    /// Makes the requests that `decide` finds to be needed, whenever a report changes.
+    async fn keep<R: Request>(&self, decide: fn(&[Observed]) -> Vec<(ShardNumber, R)>, task: &str) {
         let mut observed = self.subscribe();
         loop {
-            let changes = assignment::changes(&observed.borrow_and_update());
+            let changes = decide(&observed.borrow_and_update());
             let requests = stream::iter(changes).map(|(shard, request)| async move {
                 let failure = self.request(shard, &request).await.err();
-                failure
-                    .inspect(|error| tracing::warn!(shard, group = request.group, %error, "cannot assign queues"))
-                    .is_some()
+                failure.inspect(|error| tracing::warn!(shard, %error, "cannot {task}")).is_some()
             });
             if requests.buffer_unordered(CONCURRENT_REQUESTS).collect::<Vec<_>>().await.contains(&true) {
                 sleep(RETRY_PAUSE).await;

@@ -1,10 +1,8 @@
 //! Topics and groups as a broker is told of them.
 
-use std::ops::Range;
-
 use serde::{Deserialize, Serialize};
 
-use super::{KeyHash, Millis, QueueNumber, Refusal, ShardNumber, limits, names};
+use super::{KeyHash, Millis, Placement, QueueNumber, Refusal, ShardNumber, SlotNumber, Span, limits, names};
 
 /// Where clients reach a shard. A list of these is indexed by shard number.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,44 +12,14 @@ pub struct ShardAddress {
     pub zone: Option<String>,
 }
 
-/// A run of a topic's queues on one shard.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Span {
-    pub shard: ShardNumber,
-    pub queues: QueueNumber,
-}
-
-/// Which shard holds which queues: spans in rising order of shard, which number the queues in turn.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement(pub Vec<Span>);
-
-impl Placement {
-    pub fn queues(&self) -> QueueNumber {
-        self.0.iter().fold(0, |sum, span| sum.saturating_add(span.queues))
-    }
-
-    pub fn ranges(&self) -> impl Iterator<Item = (ShardNumber, Range<QueueNumber>)> {
-        self.0.iter().scan(0, |next: &mut QueueNumber, span| {
-            let first = std::mem::replace(next, next.saturating_add(span.queues));
-            Some((span.shard, first..*next))
-        })
-    }
-
-    /// The queues on `shard`, which may be none.
-    pub fn on(&self, shard: ShardNumber) -> Range<QueueNumber> {
-        self.ranges().find(|(found, _)| *found == shard).map_or(0..0, |(_, queues)| queues)
-    }
-
-    pub fn shard_of(&self, queue: QueueNumber) -> Option<ShardNumber> {
-        self.ranges().find(|(_, queues)| queues.contains(&queue)).map(|(shard, _)| shard)
-    }
-}
-
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TopicConfig {
     pub name: String,
-    /// Fixed for the topic's life.
+    /// Fixed for the topic's life, except that it may be widened in the step that makes the topic elastic.
     pub placement: Placement,
+    /// Without this, the topic has one queue for each slot, for good.
+    #[serde(default)]
+    pub elastic: Option<Elastic>,
     /// Fixed for the topic's life.
     pub key_hash: KeyHash,
     /// How long a message stays after it was stored. It stays longer while any group needs it.
@@ -61,6 +29,17 @@ pub struct TopicConfig {
     pub owner: Option<String>,
 }
 
+/// The settings of a topic whose slots can move between queues.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Elastic {
+    /// How many queues it should have, on all shards together.
+    pub queues: QueueNumber,
+    /// Whether slots move by themselves when one queue gets far more sends than the others.
+    pub balance: bool,
+    /// The groups that a move does not wait for.
+    pub ignored_groups: Vec<String>,
+}
+
 impl TopicConfig {
     pub const DEFAULT_RETENTION: Millis = 72 * 3_600_000;
 
@@ -68,7 +47,8 @@ impl TopicConfig {
     pub fn new(name: impl Into<String>, queues: QueueNumber) -> Self {
         Self {
             name: name.into(),
-            placement: Placement(vec![Span { shard: 0, queues }]),
+            placement: Placement(vec![Span { shard: 0, slots: queues }]),
+            elastic: None,
             key_hash: KeyHash::default(),
             retention: Self::DEFAULT_RETENTION,
             quota: None,
@@ -76,20 +56,73 @@ impl TopicConfig {
         }
     }
 
+    /// Like [`Self::new`], for a topic whose number of queues can be changed, up to `slots`.
+    pub fn with_slots(name: impl Into<String>, slots: SlotNumber, queues: QueueNumber) -> Self {
+        Self { elastic: Some(Elastic { queues, ..Elastic::default() }), ..Self::new(name, slots) }
+    }
+
+    /// How many queues the topic should have.
+    pub fn queues(&self) -> QueueNumber {
+        self.elastic.as_ref().map_or_else(|| self.placement.slots(), |elastic| elastic.queues)
+    }
+
+    /// How many of them are on `shard`.
+    pub fn queues_on(&self, shard: ShardNumber) -> QueueNumber {
+        match &self.elastic {
+            Some(elastic) => self.placement.queues_on(shard, elastic.queues),
+            None => self.placement.on(shard).len() as QueueNumber,
+        }
+    }
+
+    /// Refuses a change that would move keys between queues without keeping their order.
+    pub fn check_follows(&self, old: &Self) -> Result<(), Refusal> {
+        let (name, slots, shards) = (&old.name, old.placement.slots(), old.placement.0.len());
+        let is_widened = matches!(
+            (&old.placement.0[..], &self.placement.0[..]),
+            ([before], [after]) if before.shard == after.shard && after.slots.is_multiple_of(before.slots)
+        );
+        let why = match (&old.elastic, &self.elastic) {
+            _ if self.key_hash != old.key_hash || self.placement.0.len() != shards => format!(
+                "topic {name} exists on {shards} shard(s) with keyHash {:?}. These are fixed, since a change would \
+                 move keys between queues and break their order; use those values, or make a new topic",
+                old.key_hash
+            ),
+            (None, _) | (Some(_), Some(_)) if self.placement == old.placement => return Ok(()),
+            (None, Some(_)) if is_widened => return Ok(()),
+            (Some(_), _) => format!(
+                "topic {name} exists with {slots} slots. They are fixed, since producers hash over them; keep \
+                 spec.slots at {slots}, and change spec.queues"
+            ),
+            (None, _) => format!(
+                "topic {name} exists with {slots} queues and no slots, so a change would move keys between queues and \
+                 break their order. First set spec.slots to {}{slots}, and then spec.queues can be changed",
+                if shards == 1 { "a multiple of " } else { "" }
+            ),
+        };
+        Err(super::RefusalKind::Conflict.because(why))
+    }
+
     pub fn check(&self) -> Result<(), Refusal> {
         names::check_topic(&self.name)?;
         let spans = &self.placement.0;
-        if spans.is_empty() || spans.iter().any(|span| span.queues == 0) {
+        if spans.is_empty() || spans.iter().any(|span| span.slots == 0) || usize::from(self.queues()) < spans.len() {
             return Err(Refusal::invalid("a topic needs at least one queue on each of its shards"));
         }
         if !spans.is_sorted_by(|left, right| left.shard < right.shard) {
             return Err(Refusal::invalid("a placement must list its shards once each, in rising order"));
         }
-        Refusal::past_limit("queues in a topic", self.placement.queues().into(), limits::QUEUES_PER_TOPIC)
+        Refusal::past_limit("queues in a topic", self.queues().into(), limits::QUEUES_PER_TOPIC)?;
+        Refusal::past_limit("slots in a topic", self.placement.slots().into(), limits::SLOTS_PER_TOPIC)?;
+        if self.queues() > self.placement.slots() {
+            return Err(Refusal::invalid("a topic cannot have more queues than slots; ask for fewer queues"));
+        }
+        let ignored = self.elastic.as_ref().map_or(&[][..], |elastic| &elastic.ignored_groups);
+        Refusal::past_limit("groups in ignoreGroups", ignored.len(), limits::IGNORED_GROUPS)?;
+        ignored.iter().try_for_each(|group| names::check_group(group))
     }
 }
 
-/// The most that a topic may store. Each shard enforces the share that its queues make up.
+/// The most that a topic may store. Each shard enforces the share that its slots make up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quota {
     pub bytes: u64,
@@ -170,6 +203,13 @@ impl RetryPolicy {
     /// The wait after `failures` failed attempts. It doubles each time.
     pub fn backoff(&self, failures: u32) -> Millis {
         self.initial_backoff.saturating_mul(2u64.saturating_pow(failures.saturating_sub(1))).min(self.max_backoff)
+    }
+
+    /// All the waits of a message that never succeeds.
+    pub fn total_backoff(&self) -> Millis {
+        let doubling = self.max_retries.min(Millis::BITS);
+        let rest = Millis::from(self.max_retries - doubling) * self.backoff(doubling);
+        (1..=doubling).map(|failures| self.backoff(failures)).sum::<Millis>() + rest
     }
 }
 

@@ -46,6 +46,10 @@ pub const SHARDS: usize = 256;
 pub const REPLICAS: usize = 7;
 pub const TOPICS: usize = 20_000;
 pub const QUEUES_PER_TOPIC: usize = 1024;
+pub const SLOTS_PER_TOPIC: usize = 1024;
+/// Moves of a topic's slots on one shard whose earlier messages are still stored. At the limit the next one waits.
+pub const CUTS: usize = 256;
+pub const IGNORED_GROUPS: usize = 64;
 pub const GROUPS: usize = 10_000;
 pub const MEMBERS_PER_GROUP: usize = 5_000;
 pub const TOPICS_PER_GROUP: usize = 1024;

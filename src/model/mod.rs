@@ -10,6 +10,7 @@ mod message_id;
 pub mod names;
 mod outcome;
 mod place;
+mod placement;
 pub mod properties;
 mod refusal;
 mod stamp;
@@ -22,6 +23,7 @@ pub use message::{Message, Stored};
 pub use message_id::MessageId;
 pub use outcome::Outcome;
 pub use place::Place;
+pub use placement::{Placement, Span};
 pub use properties::Properties;
 pub use refusal::{Refusal, RefusalKind};
 use serde::{Deserialize, Serialize};
@@ -31,8 +33,11 @@ pub use stamp::{IndexEntry, KeyId, Stamp, Traits, key_id, lone_key};
 pub type Offset = u64;
 /// A byte's place in a shard's CommitLog. It is the same on every replica and never changes.
 pub type Position = u64;
-/// A queue's number within its topic, counted from 0 across all shards.
+/// A queue's number within its topic. A shard counts its queues from the number of its first slot.
 pub type QueueNumber = u16;
+/// A slot's number within its topic, counted from 0 across all shards. Producers choose slots, and each slot's messages
+/// go to one queue. In a topic that is not [`Elastic`], that is the queue of the same number.
+pub type SlotNumber = u16;
 /// A shard's number, counted from 0.
 pub type ShardNumber = u16;
 /// A fencing token. Every grant of a queue or key carries a higher one than the grant before.
@@ -46,6 +51,8 @@ pub type FeatureLevel = u32;
 pub const FEATURE_LEVEL: FeatureLevel = 2;
 /// The level of a shard that has logged none, and of a version that names none.
 pub const FIRST_FEATURE_LEVEL: FeatureLevel = 1;
+/// The level from which a shard can hold an [`Elastic`] topic.
+pub const SLOTS_LEVEL: FeatureLevel = 2;
 
 /// For serde, where a version of level 1 leaves the field out.
 pub(crate) fn first_feature_level() -> FeatureLevel {
@@ -62,6 +69,9 @@ pub struct QueueId {
     pub topic: TopicId,
     pub number: QueueNumber,
 }
+
+/// A slot, as its shard knows it.
+pub type SlotId = QueueId;
 
 /// The wall clock.
 pub fn unix_millis() -> Millis {

@@ -1,11 +1,17 @@
-use super::{Millis, Offset, Position, QueueId};
+use std::ops::RangeInclusive;
+
+use super::{Millis, Offset, Position, QueueId, SlotNumber};
+
+/// In an elastic topic, the bits above these hold a message's slot, counted from 1.
+const HASH_BITS: u32 = 53;
+const HASH_MASK: u64 = (1 << HASH_BITS) - 1;
 
 /// The hash by which a key is indexed and leased.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct KeyId(pub u64);
 
 impl KeyId {
-    /// The id of every message without a key. It is also the lowest id.
+    /// The id of every message without a key, unless its topic is elastic. It is also the lowest id.
     pub const NONE: Self = Self(0);
 
     /// Where a group keeps no order, each message is tracked under an id of its own, whatever its key.
@@ -16,6 +22,35 @@ impl KeyId {
     /// The inverse of [`Self::of_offset`].
     pub fn offset(self) -> Offset {
         self.0 - 1
+    }
+
+    /// The id that this key has in a slot of an elastic topic. That of [`Self::NONE`] stands for the whole slot.
+    pub fn in_slot(self, slot: SlotNumber) -> Self {
+        Self((u64::from(slot) + 1) << HASH_BITS | self.without_slot().0)
+    }
+
+    /// What a key's ids have in common, in any topic and slot.
+    pub fn without_slot(self) -> Self {
+        Self(self.0 & HASH_MASK)
+    }
+
+    /// It means something only for an id from [`Self::in_slot`].
+    pub fn slot(self) -> Option<SlotNumber> {
+        ((self.0 >> HASH_BITS) as SlotNumber).checked_sub(1)
+    }
+
+    /// The slot that this id stands for, if it is that of a slot's messages without a key.
+    pub fn whole_slot(self) -> Option<SlotNumber> {
+        self.slot().filter(|_| self.without_slot() == Self::NONE)
+    }
+
+    pub fn all_in_slot(slot: SlotNumber) -> RangeInclusive<Self> {
+        Self::NONE.in_slot(slot)..=Self(HASH_MASK).in_slot(slot)
+    }
+
+    /// Whether messages with these ids must keep their order.
+    pub fn is_ordered_with(self, other: Self) -> bool {
+        self == other || (self.slot() == other.slot() && self.whole_slot().or(other.whole_slot()).is_some())
     }
 }
 

@@ -39,9 +39,12 @@ impl CommonStatus {
 pub struct TopicStatus {
     #[serde(flatten)]
     pub common: CommonStatus,
-    /// The number of queues on the brokers.
+    /// The number of queues that sends go to now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queues: Option<i32>,
+    /// How far a change of queues or a move of slots has got. Left out when none is under way.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change: Option<QueueChange>,
     /// Messages stored now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub messages: Option<i64>,
@@ -51,7 +54,7 @@ pub struct TopicStatus {
     /// Messages that the quota has dropped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dropped: Option<i64>,
-    /// Where the queues are. Shards number the queues in turn, and that never changes.
+    /// Where the queues are. Shards number the slots in turn, and each counts its queues from its first slot. Without slots, they number the queues in turn.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub placement: Vec<ShardPlacement>,
     /// Up to 5 queues that lately got more than twice the average of the others, busiest first.
@@ -60,7 +63,7 @@ pub struct TopicStatus {
     /// Up to 5 keys that each made up a twentieth or more of recent sends, busiest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hot_keys: Vec<HotKey>,
-    /// Up to 5 keys that producers lately sent to two queues, so that their order is not kept.
+    /// Up to 5 keys that producers lately sent to two queues or slots, so that their order is not kept.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub split_keys: Vec<SplitKey>,
     /// Up to 16 groups that hold back messages older than the retention.
@@ -70,11 +73,27 @@ pub struct TopicStatus {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+pub struct QueueChange {
+    /// Waiting until the slots can move, or Draining while a group works off the messages from before the move.
+    pub phase: String,
+    /// The group that it waits for, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    /// While Draining, how many of those messages that group has left.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub messages_left: Option<i64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ShardPlacement {
     /// The shard's number.
     pub shard: i32,
     /// How many of the topic's queues it holds.
     pub queues: i32,
+    /// How many of the topic's slots it holds, if the topic has slots.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slots: Option<i32>,
     /// The shard's zone, if it names one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub zone: Option<String>,
@@ -111,7 +130,7 @@ pub struct HotKey {
 pub struct SplitKey {
     /// The key, shortened, with control characters escaped.
     pub key: String,
-    /// The queues that it was sent to.
+    /// The queues that it was sent to, or the slots if the topic has those.
     pub queues: Vec<i32>,
 }
 
@@ -193,6 +212,9 @@ pub struct BlockedMessage {
     /// Its key, shortened, with control characters escaped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    /// The slot that stands in for its key, if it has none and its topic has slots.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slot: Option<i32>,
     /// The id that its producer gave it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message_id: Option<String>,

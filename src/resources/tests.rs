@@ -125,7 +125,7 @@ fn a_mistake_is_named_with_its_place() {
 fn what_would_move_keys_cannot_change() {
     let (rules, old) = (Rules::compile(), topic("queues: 2"));
     for (spec, field) in [
-        ("queues: 5", "spec.queues"),
+        ("queues: 5", "first set slots"),
         ("{queues: 2, shards: 2}", "spec.shards"),
         ("{queues: 2, keyHash: Md5}", "spec.keyHash"),
         ("{queues: 2, topicName: other}", "spec.topicName"),
@@ -134,6 +134,35 @@ fn what_would_move_keys_cannot_change() {
         assert!(error.contains(field) && error.contains("cannot be changed"), "{error}");
     }
     rules.check(&topic("{queues: 2, topicName: orders, retention: 7d}"), Some(&old)).unwrap();
+}
+
+#[test]
+fn slots_let_the_queues_change_and_are_added_only_so_that_no_key_moves() {
+    let rules = Rules::compile();
+    for (old, new, refusal) in [
+        ("{queues: 4, slots: 256}", "{queues: 64, slots: 256, balance: true, ignoreGroups: [audit]}", None),
+        ("{queues: 4, slots: 256}", "{queues: 1, slots: 256}", None),
+        ("queues: 4", "{queues: 4, slots: 256}", None),
+        ("queues: 4", "{queues: 6, slots: 256}", None),
+        ("{queues: 4, shards: 2}", "{queues: 4, shards: 2, slots: 4}", None),
+        ("{queues: 4, slots: 256}", "{queues: 257, slots: 256}", Some("more than slots")),
+        ("{queues: 4, slots: 256}", "{queues: 4, slots: 512}", Some("slots cannot be changed")),
+        ("{queues: 4, slots: 4}", "queues: 4", Some("slots cannot be changed")),
+        ("queues: 3", "{queues: 4, slots: 256}", Some("multiple")),
+        ("{queues: 4, shards: 2}", "{queues: 4, shards: 2, slots: 8}", Some("the same number")),
+        ("queues: 4", "{queues: 4, balance: true}", Some("needs slots")),
+    ] {
+        let error = rules.check(&topic(new), Some(&topic(old))).err().map(|error| error.to_string());
+        assert!(
+            error
+                .as_ref()
+                .zip(refusal)
+                .map_or(error.is_none() == refusal.is_none(), |(error, why)| error.contains(why)),
+            "{new}: {error:?}"
+        );
+    }
+    assert!(rules.check(&topic("{queues: 8, slots: 4}"), None).is_err());
+    assert!(rules.check(&topic("{queues: 8, slots: 1025}"), None).is_err());
 }
 
 #[test]

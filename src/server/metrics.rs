@@ -35,6 +35,7 @@ pub fn by_topic(mut report: Report) -> Report {
             let is_same = queue.topic == sum.topic;
             if is_same {
                 sum.lag += queue.lag;
+                sum.workable += queue.workable;
                 sum.retrying += queue.retrying;
                 sum.parked_keys += queue.parked_keys;
                 sum.oldest = sum.oldest.into_iter().chain(queue.oldest).min();
@@ -66,7 +67,8 @@ const OF_SHARD: [Metric<Of<Report>>; 8] = [
     ("disk_full", Gauge, "Whether sends are refused for lack of space", |shard| shard.disk.full.into()),
 ];
 
-const OF_TOPIC: [Metric<Of<TopicReport>>; 8] = [
+const OF_TOPIC: [Metric<Of<TopicReport>>; 9] = [
+    ("topic_queues", Gauge, "Queues that sends go to", queues_in_use),
     ("topic_messages", Counter, "Messages ever stored", |topic| sum(&topic.queues, |queue| queue.end)),
     ("topic_stored_messages", Gauge, "Messages stored now", |topic| {
         sum(&topic.queues, |queue| queue.end - queue.start)
@@ -75,7 +77,7 @@ const OF_TOPIC: [Metric<Of<TopicReport>>; 8] = [
     ("topic_over_quota", Gauge, "Whether the quota refuses sends", |topic| topic.over_quota.into()),
     ("topic_dropped_messages", Counter, "Messages that the quota dropped", |topic| topic.dropped as f64),
     ("topic_queue_skew", Gauge, "The busiest queue's recent sends over the average queue's", |topic| {
-        share_of_recent(topic, topic.queues.iter().map(|queue| queue.recent).max()) * topic.queues.len() as f64
+        share_of_recent(topic, topic.queues.iter().map(|queue| queue.recent).max()) * queues_in_use(topic)
     }),
     ("topic_hottest_key_ratio", Gauge, "The busiest key's share of recent sends", |topic| {
         share_of_recent(topic, topic.hot_keys.first().map(|key| key.recent))
@@ -83,10 +85,13 @@ const OF_TOPIC: [Metric<Of<TopicReport>>; 8] = [
     ("topic_split_keys", Gauge, "Keys lately sent to two queues", |topic| topic.split_keys.len() as f64),
 ];
 
-const OF_GROUP: [Metric<OfGroup>; 13] = [
+const OF_GROUP: [Metric<OfGroup>; 14] = [
     ("group_members", Gauge, "Consumers in the group", |group, _| group.members.len() as f64),
     ("group_idle_members", Gauge, "Members with nothing to do", |group, _| {
         sum(&group.members, |member| member.idle.into())
+    }),
+    ("group_workable_lag", Gauge, "The lag that more consumers could work off", |group, _| {
+        sum(&group.queues, |queue| queue.workable)
     }),
     ("group_paused", Gauge, "Whether the group is paused", |group, _| group.config.paused.into()),
     ("group_oldest_seconds", Gauge, "The age of the oldest unsettled message", |group, now| {
@@ -109,6 +114,10 @@ const OF_GROUP: [Metric<OfGroup>; 13] = [
 
 fn sum<T>(items: &[T], value: impl Fn(&T) -> u64) -> f64 {
     items.iter().map(value).sum::<u64>() as f64
+}
+
+fn queues_in_use(topic: &TopicReport) -> f64 {
+    sum(&topic.queues, |queue| queue.is_in_use().into())
 }
 
 fn share_of_recent(topic: &TopicReport, part: Option<u64>) -> f64 {

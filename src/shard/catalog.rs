@@ -3,6 +3,7 @@
 use super::{
     Change, Result, State, Turn,
     state::{
+        Topic,
         footprint::{config_bytes, topic_bytes},
         group::{Group, GroupId, Role},
         lane::{Hold, LaneId},
@@ -12,7 +13,7 @@ use crate::{
     model::{
         GroupConfig, KeyHash, MessageModel, Ordering, Placement, QueueId, QueueNumber, Refusal,
         RefusalKind::{Conflict, NoGroup, NoTopic},
-        ShardAddress, Span, TopicConfig, TopicId, limits,
+        SLOTS_LEVEL, ShardAddress, SlotId, SlotNumber, Span, TopicConfig, TopicId, limits,
         names::{self, quoted},
     },
     wire::{
@@ -45,10 +46,16 @@ impl State {
         let shards = self.shards();
         if let Some(group) = names::retry_group(topic).or_else(|| names::dead_letter_group(topic)) {
             names::check_group(group)?;
-            return Ok(Route { placement: one_per_shard(shards.len()), key_hash: KeyHash::default(), shards });
+            return Ok(Route {
+                placement: one_per_shard(shards.len()),
+                listed: None,
+                key_hash: KeyHash::default(),
+                shards,
+            });
         }
-        let config = &self.topics[&self.topic_id(topic)?].config;
-        Ok(Route { placement: config.placement.clone(), key_hash: config.key_hash, shards })
+        let Topic { config, table, .. } = &*self.topics[&self.topic_id(topic)?];
+        let listed = table.as_ref().map(|table| table.listed);
+        Ok(Route { placement: config.placement.clone(), listed, key_hash: config.key_hash, shards })
     }
 
     pub(super) fn topic_id(&self, name: &str) -> Result<TopicId> {
@@ -78,10 +85,39 @@ impl State {
                 "topic {} has no queue {number} on shard {}; it has {} queues, so fetch its route again",
                 found.config.name,
                 self.shard,
-                found.config.placement.queues()
+                found.config.queues()
             )));
         }
         Ok(QueueId { topic, number })
+    }
+
+    pub(super) fn slot_in(&self, topic: TopicId, number: SlotNumber) -> Result<SlotId> {
+        let found = &self.topics[&topic];
+        match found.table {
+            _ if found.has_slot(number) => Ok(SlotId { topic, number }),
+            None => self.queue_in(topic, number),
+            Some(_) => Err(Refusal::invalid(format!(
+                "topic {} has no slot {number} on shard {}; it has {} slots, so fetch its route again",
+                found.config.name,
+                self.shard,
+                found.config.placement.slots()
+            ))),
+        }
+    }
+
+    /// The queues that may hold a slot's messages, the present one first.
+    pub(super) fn queues_of_slot(&self, slot: SlotId) -> impl Iterator<Item = QueueId> {
+        let Topic { table, first, .. } = &*self.topics[&slot.topic];
+        let moved = table.iter().flat_map(move |table| table.queues_of(slot.number - first));
+        moved.map(move |local| QueueId { number: first + local, ..slot }).chain(table.is_none().then_some(slot))
+    }
+
+    /// The numbers of all queues that a topic has had on this shard.
+    pub fn queue_numbers(&self, topic: &str) -> Result<std::ops::Range<QueueNumber>> {
+        match self.topic_id(topic).map(|id| &self.topics[&id]) {
+            Ok(found) => Ok(found.first..found.first + found.queues.len() as QueueNumber),
+            Err(_) => Ok(self.route(topic)?.placement.on(self.shard)),
+        }
     }
 
     pub(super) fn group_id(&self, name: &str) -> Result<GroupId> {
@@ -117,7 +153,7 @@ pub(super) fn implicit_group(name: &str, ordering: Ordering) -> GroupConfig {
 }
 
 fn one_per_shard(shards: usize) -> Placement {
-    Placement((0..shards as u16).map(|shard| Span { shard, queues: 1 }).collect())
+    Placement((0..shards as u16).map(|shard| Span { shard, slots: 1 }).collect())
 }
 
 /// The refusal for a topic that nobody has declared, with the manifest that would.
@@ -174,28 +210,40 @@ impl Turn<'_> {
 
     pub fn declare_topic(&mut self, DeclareTopic { config, replacing }: DeclareTopic) -> Result<()> {
         config.check()?;
+        if config.elastic.is_some() && self.state.level() < SLOTS_LEVEL {
+            return Err(Conflict.because(format!(
+                "a topic with slots needs feature level {SLOTS_LEVEL}, and shard {} is at {}; finish its upgrade first",
+                self.state.shard,
+                self.state.level()
+            )));
+        }
+        let bytes = topic_bytes(&config, self.state.shard);
         let Ok(id) = self.state.topic_id(&config.name) else {
             Refusal::past_limit("topics", self.state.topics.len() + 1, limits::TOPICS)?;
-            self.check_memory("this topic", topic_bytes(config.placement.on(self.state.shard).len() as QueueNumber))?;
+            self.check_memory("this topic", bytes)?;
             self.create_topic(config);
             return Ok(());
         };
         let old = &self.state.topics[&id].config;
         check_owner("topic", &old.name, &old.owner, [&config.owner, &replacing])?;
-        if (&old.placement, old.key_hash) != (&config.placement, config.key_hash) {
-            return Err(Conflict.because(format!(
-                "topic {} exists with {} queues on {} shard(s) and keyHash {:?}. These are fixed, since a change would \
-                 move keys between queues and break their order; use those values, or make a new topic",
-                old.name,
-                old.placement.queues(),
-                old.placement.0.len(),
-                old.key_hash
-            )));
-        }
+        config.check_follows(old)?;
         if *old != config {
+            self.check_memory("the topic's further queues", bytes.saturating_sub(topic_bytes(old, self.state.shard)))?;
             self.emit(Change::Topic { id, config, at: self.now.time });
+            self.wake_readers(id);
+            self.resize(id);
         }
         Ok(())
+    }
+
+    /// The groups that read a topic, with each broadcasting member's own.
+    pub(super) fn groups_of(&self, topic: TopicId) -> impl Iterator<Item = GroupId> {
+        self.state.readers_of(&self.state.topics[&topic].config.name).flat_map(|head| self.state.family(head))
+    }
+
+    /// The polls that are waiting know nothing of a topic's new queues.
+    pub(super) fn wake_readers(&mut self, topic: TopicId) {
+        self.groups_of(topic).collect::<Vec<_>>().into_iter().for_each(|group| self.wake_pulls(group));
     }
 
     pub(super) fn create_topic(&mut self, config: TopicConfig) -> TopicId {

@@ -21,6 +21,7 @@ mod progress;
 mod records;
 mod reports;
 mod sending;
+mod slots;
 mod state;
 mod stock;
 #[cfg(test)]
@@ -260,8 +261,11 @@ impl Turn<'_> {
         self.changes += 1;
         self.live.version.flow += 1;
         self.live.version.shape += u64::from(change.changes_shape());
-        self.wake_for(&change);
-        let changed = change.group().filter(|_| !change.is_progress());
+        // Progress past a cut lets other queues go on. So it counts as a grant does: it wakes all the group's polls, and
+        // their answers wait for its commit.
+        let is_awaited = self.note_for_slots(&change) || !change.is_progress();
+        self.wake_for(&change, is_awaited);
+        let changed = change.group().filter(|_| is_awaited);
         self.state.apply(change);
         if let Some(group) = changed.and_then(|id| self.state.groups.get_mut(&id)) {
             group.live.changed_by_record = self.log.uncommitted().end;

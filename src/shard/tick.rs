@@ -16,6 +16,7 @@ pub(super) struct Rounds {
     groups: Vec<GroupId>,
     /// Those whose counts of recent sends have yet to begin a new window.
     topics: Vec<TopicId>,
+    elastic: Vec<TopicId>,
     /// When each of the last two rounds of groups began, the earlier first.
     began: [Steady; 2],
 }
@@ -56,6 +57,7 @@ impl Turn<'_> {
             self.forget_producers();
         }
         self.visit_topics();
+        self.visit_elastic_topics(every(250));
     }
 
     fn visit_groups(&mut self) {
@@ -75,6 +77,7 @@ impl Turn<'_> {
             if group.needs_ticks() {
                 self.expire(id, TICK_BUDGET);
                 self.wake_if_memory_is_free(id);
+                self.free_keys(id);
                 self.switch_mode(id);
                 if spans(1_000, began) {
                     self.follow_broadcasters(id);
@@ -94,11 +97,28 @@ impl Turn<'_> {
         while spent < TICK_BUDGET
             && let Some(id) = self.live.rounds.topics.pop()
         {
-            let Some(topic) = self.state.topics.get_mut(&id) else { continue };
+            let Some(topic) = self.state.topics.get(&id) else { continue };
             spent += 1;
             if !topic.live.is_empty() {
-                spent += topic.queues.len() / 16;
-                topic.live.rotate();
+                spent += topic.slot_count() / 16;
+                spent += self.balance_if_hot(id);
+                self.state.topic_mut(id).live.rotate();
+            }
+        }
+    }
+
+    fn visit_elastic_topics(&mut self, may_begin: bool) {
+        if may_begin && self.live.rounds.elastic.is_empty() {
+            self.live.rounds.elastic.extend(self.state.elastic.iter());
+        }
+        let mut spent = 0;
+        while spent < TICK_BUDGET
+            && let Some(id) = self.live.rounds.elastic.pop()
+        {
+            spent += 1;
+            if self.state.topics.contains_key(&id) {
+                self.log.end_of_work();
+                spent += self.resize(id) + self.follow_listing(id) + self.forget_cut(id);
             }
         }
     }

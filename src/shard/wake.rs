@@ -16,7 +16,7 @@ pub enum Interest {
     Topic(TopicId),
     /// Any change in the group.
     Group(GroupId),
-    /// A change in the group other than progress.
+    /// A change in the group other than progress, or progress that a cut makes other queues wait for.
     Pulls(GroupId),
     /// A change to the member, to a queue that it holds, or to a key that is out with it.
     Member(MemberId),
@@ -26,7 +26,7 @@ pub enum Interest {
 
 impl Turn<'_> {
     /// Call it before the change is applied.
-    pub(super) fn wake_for(&mut self, change: &Change) {
+    pub(super) fn wake_for(&mut self, change: &Change, wakes_pulls: bool) {
         let Some(group) = change.group() else { return };
         let lane = |id: &LaneId| self.state.groups[&group].lanes.get(&id.queue);
         let member = match change {
@@ -38,7 +38,7 @@ impl Turn<'_> {
             _ => None,
         };
         member.into_iter().for_each(|member| self.wake_member(member));
-        if change.is_progress() { self.wake(group) } else { self.wake_pulls(group) }
+        if wakes_pulls { self.wake_pulls(group) } else { self.wake(group) }
     }
 
     pub(super) fn wake_pulls(&mut self, group: GroupId) {

@@ -6,7 +6,7 @@ use super::{
     report::{Report, ReportCursor, Version},
     request::requests,
 };
-use crate::model::{GroupConfig, Millis, Offset, QueueNumber, ShardAddress, Start, Stored, TopicConfig};
+use crate::model::{GroupConfig, Millis, Offset, QueueNumber, ShardAddress, SlotNumber, Start, Stored, TopicConfig};
 
 requests! {
     compact: false;
@@ -25,6 +25,8 @@ requests! {
     20_111 ResolveDeadLetters => Resolved,
     20_112 Query => Page<Found>,
     20_113 Resize => (),
+    20_114 Balance => Vec<MovedSlot>,
+    20_115 ListQueues => (),
     20_150 CheckLevel => (),
 }
 
@@ -36,12 +38,35 @@ pub struct SetShards {
 
 /// Creates or updates a topic. Every shard is told of every topic, those that hold its queues first.
 ///
-/// `Conflict` if placement or key hash differ from the stored ones, or if the topic has another owner.
+/// `Conflict` if it would move keys without keeping their order (see [`TopicConfig::check_follows`]), or if the topic has another owner.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DeclareTopic {
     pub config: TopicConfig,
     /// An owner that is known to be gone, and may be replaced.
     pub replacing: Option<String>,
+}
+
+/// Moves slots of an elastic topic off the queues that lately got far more sends than the others. `Conflict` if a
+/// group's order could not be kept.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Balance {
+    pub topic: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MovedSlot {
+    pub slot: SlotNumber,
+    pub from: QueueNumber,
+    pub to: QueueNumber,
+    /// Its sends in the last 10 to 20 seconds.
+    pub recent: u64,
+}
+
+/// Says how many queues the route of an elastic topic should name for reading, so that all shards give the same.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListQueues {
+    pub topic: String,
+    pub queues: QueueNumber,
 }
 
 /// Deletes a topic and its messages. `Conflict` if it has another owner. An absent topic counts as deleted.

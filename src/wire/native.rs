@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::request::requests;
 use crate::model::{
     GroupConfig, KeyHash, Message, Millis, Offset, Outcome, Place, Placement, QueueNumber, ShardAddress, ShardNumber,
-    Stored, Token,
+    SlotNumber, Stored, Token,
 };
 
 requests! {
@@ -75,19 +75,27 @@ pub struct FindTopic {
     pub topic: String,
 }
 
-/// A declared topic's route never changes. `%RETRY%` and `%DLQ%` topics have queue `n` on shard `n`.
+/// A declared topic's slots never move to another shard. `%RETRY%` and `%DLQ%` topics have queue `n` on shard `n`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Route {
     pub placement: Placement,
+    /// How many queues stock consumers should read, if the topic is elastic.
+    #[serde(default)]
+    pub listed: Option<QueueNumber>,
     pub key_hash: KeyHash,
     /// Every shard of the cluster, by number.
     pub shards: Vec<ShardAddress>,
 }
 
 impl Route {
+    /// How many queues stock consumers should read on `shard`.
+    pub fn listed_on(&self, shard: ShardNumber) -> QueueNumber {
+        self.placement.queues_on(shard, self.listed.unwrap_or(QueueNumber::MAX))
+    }
+
     /// For [`Send::placed_by`].
-    pub fn placed_by(&self) -> (QueueNumber, KeyHash) {
-        (self.placement.queues(), self.key_hash)
+    pub fn placed_by(&self) -> (SlotNumber, KeyHash) {
+        (self.placement.slots(), self.key_hash)
     }
 }
 
@@ -97,21 +105,31 @@ pub struct FindGroup {
     pub group: String,
 }
 
-/// Stores messages for queues of one shard, all or none, and returns the offset of each.
+/// Stores messages for slots of one shard, all or none. The reply has the offset of each, and then, if the topic is
+/// elastic, the queue of each.
 ///
-/// Without a `number`, a message that repeats a recent one's queue, id and content is stored once. One that has
+/// Without a `number`, a message that repeats a recent one's slot, id and content is stored once. One that has
 /// a delay level gets the offset [`Send::DELAYED`].
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Send {
     pub topic: String,
-    /// The number of queues and the hash that the sender goes by. A topic that has others refuses with `Conflict`.
-    pub placed_by: (QueueNumber, KeyHash),
+    /// The number of slots and the hash that the sender goes by. A topic that has others refuses with `Conflict`.
+    pub placed_by: (SlotNumber, KeyHash),
     pub number: Option<SendNumber>,
-    pub messages: Vec<(QueueNumber, Message)>,
+    pub messages: Vec<(SlotNumber, Message)>,
 }
 
 impl Send {
     pub const DELAYED: Offset = 0;
+
+    /// The queue and offset of each message, from the reply.
+    pub fn places<'a>(&'a self, reply: &'a [Offset]) -> impl Iterator<Item = (QueueNumber, Offset)> {
+        let mut queues = reply.iter().skip(self.messages.len());
+        let place = move |((slot, _), offset): (&(SlotNumber, _), &Offset)| {
+            (queues.next().map_or(*slot, |queue| *queue as QueueNumber), *offset)
+        };
+        self.messages.iter().zip(reply).map(place)
+    }
 }
 
 /// Puts one producer's sends to one shard in sequence. A repeat gets its first answer. A send past a gap is refused

@@ -3,7 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::native::Subscription;
-use crate::model::{GroupConfig, Millis, Offset, QueueNumber, ShardAddress, ShardNumber, Token, TopicConfig};
+use crate::model::{
+    GroupConfig, Millis, Offset, QueueNumber, ShardAddress, ShardNumber, SlotNumber, Token, TopicConfig,
+};
+
+/// A retry that ends sooner than this is routine, and does not count as blocking anything.
+pub const RETRY_GRACE: Millis = 3_000;
 
 /// Two reports with equal versions say the same, but for `now` and the disk's figures.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -146,6 +151,78 @@ pub struct TopicReport {
     pub hot_keys: Vec<HotKey>,
     /// Keys that were lately sent to two queues of this shard, so that their order is not kept.
     pub split_keys: Vec<SplitKey>,
+    /// `None` unless the topic is elastic.
+    #[serde(default)]
+    pub slots: Option<SlotsReport>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlotsReport {
+    /// How many queues this shard's routes name for reading, and how many it needs them to name.
+    pub listed: QueueNumber,
+    pub to_list: QueueNumber,
+    /// Why the topic does not have its new number of queues yet.
+    pub wait: Option<CutWait>,
+    /// The ordered group that has most messages from before a cut still to begin, and how many.
+    pub slowest: Option<(String, u64)>,
+    /// The slot with most recent sends, its queue, and how many.
+    pub busiest: Option<(SlotNumber, QueueNumber, u64)>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CutWait {
+    pub reason: CutWaitsFor,
+    pub group: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CutWaitsFor {
+    UnorderedGroup,
+    Room,
+    ParkedKeys,
+    Producers,
+    Routes,
+    Locks,
+}
+
+impl CutWaitsFor {
+    /// Whether the wait ends without anyone's help.
+    pub fn is_routine(self) -> bool {
+        matches!(self, Self::Producers | Self::Routes | Self::Locks)
+    }
+}
+
+impl std::fmt::Display for CutWait {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let group = self.group.as_deref().unwrap_or_default();
+        match self.reason {
+            CutWaitsFor::UnorderedGroup => write!(
+                out,
+                "Group {group} has stock consumers that broadcast or pull, so the broker cannot keep their order when \
+                 keys move to other queues. To go on without that order, add the group to spec.ignoreGroups."
+            ),
+            CutWaitsFor::Room => write!(
+                out,
+                "The shard is short of memory, or still stores messages from before {} earlier moves of slots. Raise \
+                 its memory limit, shorten spec.retention, or deal with the groups in status.retainedBy.",
+                crate::model::limits::CUTS
+            ),
+            CutWaitsFor::ParkedKeys => write!(
+                out,
+                "Group {group} has keys that were parked before slots were in use, and each would hold up all slots of \
+                 its queue. Redrive or discard them with `orderly dlq`, or add the group to spec.ignoreGroups."
+            ),
+            CutWaitsFor::Producers => write!(out, "Producers get about a minute to learn of the topic's new slots."),
+            CutWaitsFor::Routes => {
+                write!(out, "The stock consumers of group {group} get about 30 s to learn of the new queues.")
+            }
+            CutWaitsFor::Locks => write!(
+                out,
+                "The stock consumers of group {group} have yet to take the new queues. If this lasts, restart them, or \
+                 add the group to spec.ignoreGroups."
+            ),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -157,6 +234,16 @@ pub struct QueueReport {
     pub end: Offset,
     /// Messages sent in the last 10 to 20 seconds.
     pub recent: u64,
+    /// How many slots go to it, if the topic is elastic.
+    #[serde(default)]
+    pub slots: Option<SlotNumber>,
+}
+
+impl QueueReport {
+    /// Whether sends go to it.
+    pub fn is_in_use(&self) -> bool {
+        self.slots != Some(0)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -181,7 +268,7 @@ pub struct GroupReport {
     /// Why a change of ordering or message model has not taken effect yet.
     pub waiting: Option<String>,
     pub members: Vec<MemberReport>,
-    /// One for each queue on this shard. In a broadcasting group, one for each queue and member.
+    /// One for each queue on this shard, but for retired ones that it has finished. In a broadcasting group, one for each queue and member.
     pub queues: Vec<ProgressReport>,
     /// Dead letters that are neither redriven nor discarded.
     pub dead_letters: u64,
@@ -219,7 +306,7 @@ pub enum MemberKind {
     Resident,
     /// A pop consumer, over gRPC or HTTP.
     Visitor,
-    /// A stock Remoting consumer, which follows neither `assignment`, `leaseDuration`, `handlerTimeout` nor retry counts.
+    /// A stock Remoting consumer, which follows neither `assignment` nor `leaseDuration`, and counts its own attempts.
     Stock,
 }
 
@@ -236,6 +323,9 @@ pub struct ProgressReport {
     pub offset: Offset,
     /// Unsettled messages. Those beyond the cursor count even if the group's filter will pass over them.
     pub lag: u64,
+    /// The part of the lag that more consumers could work off, which leaves out what is parked or blocked.
+    #[serde(default)]
+    pub workable: u64,
     /// When the oldest of them was stored.
     pub oldest: Option<Millis>,
     /// Messages that wait for a retry.
@@ -251,6 +341,9 @@ pub struct Stuck {
     pub queue: QueueNumber,
     pub offset: Offset,
     pub key: Option<String>,
+    /// The slot that stands in for its key, if it has none and its topic is elastic.
+    #[serde(default)]
+    pub slot: Option<SlotNumber>,
     pub message_id: Option<String>,
     pub member: Option<String>,
     /// Failed attempts that the broker knows of.

@@ -21,6 +21,7 @@ fn sound() -> History {
     };
     History {
         by_key: true,
+        is_elastic: false,
         reset_at: None,
         lease_margin: Time::from_secs(2),
         sends: (0..3).map(send).collect(),
@@ -86,4 +87,21 @@ fn two_holders_are_found() {
     assert_eq!(faults(|history| again(history, 2, 0, 30)), [Fault::TwoHolders], "an older token starts a handler");
     assert_eq!(faults(|history| again(history, 2, 1, 30)), [Fault::TwoHolders], "two members share a token");
     assert_eq!(faults(|history| again(history, 2, 2, 21)), [Fault::TwoHolders], "a lease is cut short");
+}
+
+#[test]
+fn faults_across_a_move_to_another_queue_are_found() {
+    let after_a_move = |change: fn(&mut History)| {
+        faults(|history| {
+            let place = Place { queue: 1, offset: 0 };
+            (history.is_elastic, history.queues) = (true, vec![vec![id(0), id(1)], vec![id(2)]]);
+            (history.sends[2].answer, history.handlings[2].place) = (Answer::Stored(place), place);
+            history.progress.clear();
+            change(history);
+        })
+    };
+    assert_eq!(after_a_move(|_| {}), []);
+    assert_eq!(after_a_move(|history| history.handlings[2].started = Time::from_secs(14)), [Fault::Overtaken]);
+    assert_eq!(after_a_move(|history| again(history, 1, 2, 30)), [Fault::Overtaken]);
+    assert_eq!(after_a_move(|history| history.handlings[2].token = 0), [Fault::TwoHolders]);
 }

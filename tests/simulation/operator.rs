@@ -20,7 +20,7 @@ use crate::{
     clients::persist,
     clock::{self, seconds},
     network::{self, Network},
-    plan::{BILLING, ORDERS, PARCELS, QUEUES_PER_SHARD, SHIPPING},
+    plan::{BILLING, ORDERS, PARCELS, SHIPPING, SLOTS_PER_SHARD},
     world::World,
 };
 
@@ -45,6 +45,11 @@ pub async fn run(world: Arc<World>, mut errands: mpsc::UnboundedReceiver<Errand>
     }
     spawn_local(take_probes(world.clone()));
     spawn_local(give_commands(world.clone(), client.clone()));
+    if world.plan.is_elastic {
+        for topic in [ORDERS, PARCELS] {
+            spawn_local(change_queues(world.clone(), client.clone(), topic));
+        }
+    }
     while let Some(errand) = errands.recv().await {
         spawn_local(errand(client.clone()));
     }
@@ -59,8 +64,8 @@ async fn declare(world: &Arc<World>, client: &Client) {
             .map(async |shard| persist(async || link(world, shard).request(&request, seconds(30)).await).await),
     )
     .await;
-    for topic in [ORDERS, PARCELS, PROBES] {
-        persist(async || admin.declare_topic(plan.topic(topic)).await).await;
+    for topic in [plan.resized(ORDERS, 2), plan.resized(PARCELS, 2), plan.topic(PROBES)] {
+        persist(async || admin.declare_topic(topic.clone()).await).await;
     }
     for group in [plan.billing(), GroupConfig::new(SHIPPING, [PARCELS]), GroupConfig::new(PROBES, [PROBES])] {
         persist(async || admin.declare_group(group.clone()).await).await;
@@ -85,7 +90,7 @@ async fn observe(world: Arc<World>, shard: usize) {
 
 /// A probe goes all the way from a producer to a consumer, and so shows whether its shard works.
 async fn send_probes(world: Arc<World>, shard: usize) {
-    let (client, queue) = (client(&world), shard as ShardNumber * QUEUES_PER_SHARD);
+    let (client, queue) = (client(&world), shard as ShardNumber * SLOTS_PER_SHARD);
     let producer =
         persist(async || client.producer(PROBES).selector(Selector::custom(move |_, _| queue)).start().await).await;
     while !world.stop_sending.is_cancelled() {
@@ -100,7 +105,7 @@ async fn take_probes(world: Arc<World>) {
         let world = world.clone();
         let take = move |probe: Delivery| {
             let sent_at = Time::from_millis(str::from_utf8(probe.body()).unwrap().parse().unwrap());
-            *world.shards[usize::from(probe.queue() / QUEUES_PER_SHARD)].probe.lock() = sent_at;
+            *world.shards[usize::from(probe.queue() / SLOTS_PER_SHARD)].probe.lock() = sent_at;
             async { Ok(()) }
         };
         client.consumer(PROBES).name("prober").subscribe(PROBES).start(take).await
@@ -130,6 +135,15 @@ async fn give_commands(world: Arc<World>, client: Client) {
         if !world.stop_sending.is_cancelled() {
             change_scratch(&world, &client).await;
         }
+    }
+}
+
+async fn change_queues(world: Arc<World>, client: Client, topic: &str) {
+    while !world.stop_sending.is_cancelled() {
+        let config = world.plan.resized(topic, fastrand::u16(world.plan.shards as u16..=world.plan.slots()));
+        trace!("{topic} gets {} queues", config.queues());
+        persist(async || client.admin().declare_topic(config.clone()).await).await;
+        sleep(millis(0..if topic == ORDERS { 15_000 } else { 50_000 })).await;
     }
 }
 

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use orderlymq::model::{
-    GroupConfig, Millis, Ordering, Placement, QueueNumber, RetryPolicy, ShardNumber, Span, TopicConfig,
+    Elastic, GroupConfig, Millis, Ordering, Placement, QueueNumber, RetryPolicy, ShardNumber, SlotNumber, Span,
+    TopicConfig,
 };
 
 use crate::{
@@ -18,7 +19,7 @@ pub const BILLING: &str = "billing";
 /// The topic of the stock clients, and their group.
 pub const PARCELS: &str = "parcels";
 pub const SHIPPING: &str = "shipping";
-pub const QUEUES_PER_SHARD: QueueNumber = 2;
+pub const SLOTS_PER_SHARD: SlotNumber = 3;
 
 #[derive(Debug)]
 pub struct Plan {
@@ -33,6 +34,8 @@ pub struct Plan {
     pub segment_bytes: u64,
     /// Whether replicas begin held at the first feature level. A restart may let one go.
     pub holds_level: bool,
+    /// Whether the checked topics have slots, and their queues change.
+    pub is_elastic: bool,
     pub memory: u64,
     pub ordering: Ordering,
     pub lease: Millis,
@@ -55,6 +58,7 @@ impl Plan {
         let (replicas, seats) =
             any(&[(3, 3), (3, 3), (3, 3), (3, 3), (1, 3), (3, 5), (5, 5)][..if shards == 1 { 7 } else { 5 }]);
         let millis = |choices: &[u64]| Duration::from_millis(any(choices));
+        let holds_level = one_in(5);
         Self {
             shards,
             replicas,
@@ -63,7 +67,8 @@ impl Plan {
             max_latency: millis(&[2, 2, 20, 40]),
             sync_time: millis(&[0, 2, 2, 15]),
             segment_bytes: any(&[4 << 10, 16 << 10, 64 << 10]),
-            holds_level: one_in(5),
+            holds_level,
+            is_elastic: !holds_level && one_in(2),
             memory: any(&[0, u64::MAX, u64::MAX]),
             ordering: any(&[Ordering::Queue, Ordering::Key]),
             lease: any(&[2_000, 5_000]),
@@ -76,15 +81,19 @@ impl Plan {
         }
     }
 
-    pub fn queues(&self) -> QueueNumber {
-        self.shards as QueueNumber * QUEUES_PER_SHARD
+    pub fn slots(&self) -> SlotNumber {
+        self.shards as QueueNumber * SLOTS_PER_SHARD
     }
 
     /// A topic with queues on every shard.
     pub fn topic(&self, name: &str) -> TopicConfig {
-        let spans = (0..self.shards as ShardNumber).map(|shard| Span { shard, queues: QUEUES_PER_SHARD });
+        let spans = (0..self.shards as ShardNumber).map(|shard| Span { shard, slots: SLOTS_PER_SHARD });
         let config = TopicConfig { placement: Placement(spans.collect()), ..TopicConfig::new(name, 1) };
         if name == PARCELS { config } else { TopicConfig { retention: self.retention, ..config } }
+    }
+
+    pub fn resized(&self, name: &str, queues: QueueNumber) -> TopicConfig {
+        TopicConfig { elastic: self.is_elastic.then(|| Elastic { queues, ..Elastic::default() }), ..self.topic(name) }
     }
 
     /// By key, a message soon runs out of attempts and is parked. By queue none does, so that the queue's order is whole.

@@ -67,18 +67,15 @@ impl Cluster {
     }
 
     fn stored(&mut self, topic: &'static str) -> Queues {
-        let queues = self.world.plan.queues();
+        let slots = self.world.plan.slots();
         self.errand("a query", async move |client| {
-            let mut stored = Vec::new();
-            for queue in 0..queues {
+            let mut stored = vec![BTreeMap::new(); slots.into()];
+            for queue in persist(async || client.admin().queues(topic).await).await {
                 let query = Query { topic: topic.into(), queue, ..Query::default() };
                 let found: Vec<_> = persist(async || client.admin().query(query.clone()).try_collect().await).await;
-                stored.push(
-                    found
-                        .iter()
-                        .map(|found| (found.stored.offset as usize, id_in(&found.stored.message.body)))
-                        .collect(),
-                );
+                let messages =
+                    found.iter().map(|found| (found.stored.offset as usize, id_in(&found.stored.message.body)));
+                stored[usize::from(queue)].extend(messages);
             }
             stored
         })

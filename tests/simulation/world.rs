@@ -81,8 +81,12 @@ impl World {
             probe: Mutex::default(),
             states: Mutex::default(),
         };
-        let notebook =
-            |by_key, lease_margin| Notebook::new(History { by_key, lease_margin, ..History::default() }, clock::now);
+        let notebook = |by_key, lease_margin| {
+            Notebook::new(
+                History { by_key, is_elastic: plan.is_elastic, lease_margin, ..History::default() },
+                clock::now,
+            )
+        };
         Arc::new(Self {
             shards: (0..plan.shards).map(shard).collect(),
             orders: notebook(plan.ordering == Ordering::Key, Duration::from_millis(plan.lease / 10)),

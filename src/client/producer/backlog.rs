@@ -26,11 +26,11 @@ pub struct Caller {
     pub deadline: Instant,
     /// Whether the application goes on without waiting for the answer.
     pub pipelined: bool,
-    pub answer: oneshot::Sender<Result<Offset, SendError>>,
+    pub answer: oneshot::Sender<Result<(QueueNumber, Offset), SendError>>,
 }
 
 impl Caller {
-    pub fn tell(self, outcome: Result<Offset, SendError>) {
+    pub fn tell(self, outcome: Result<(QueueNumber, Offset), SendError>) {
         // A caller need not listen.
         let _ = self.answer.send(outcome);
     }
@@ -168,7 +168,7 @@ mod tests {
 
     use super::*;
 
-    type Answer = oneshot::Receiver<Result<Offset, SendError>>;
+    type Answer = oneshot::Receiver<Result<(QueueNumber, Offset), SendError>>;
 
     /// `None` if the caller would have to wait for room.
     fn push(backlog: &Backlog, queue: QueueNumber, pipelined: bool) -> Option<Result<Answer, SendError>> {

@@ -71,6 +71,9 @@ impl ProducerBuilder {
 /// A queue stores messages in the order they were given to the producer, each once. After a lost connection or a
 /// change of leader the producer resends until the client's timeout ends, always to the same queue.
 ///
+/// In a topic with slots, a producer chooses slots and knows nothing of queues. Selectors then choose among slots, and a
+/// failure halts one slot. Only [`Sent`] names the queue.
+///
 /// Messages that gather while earlier ones are on their way leave as one batch, so many tasks that each await
 /// [`Self::send`] are fast. So is one task that does not wait for each message:
 ///
@@ -149,11 +152,11 @@ impl Drop for Shared {
 pub struct Pending {
     queue: QueueNumber,
     id: MessageId,
-    outcome: oneshot::Receiver<Result<Offset, SendError>>,
+    outcome: oneshot::Receiver<Result<(QueueNumber, Offset), SendError>>,
 }
 
 impl Pending {
-    /// The queue that the message goes to.
+    /// The queue that the message goes to, or its slot if the topic has slots. [`Producer::resume`] takes this.
     pub fn queue(&self) -> QueueNumber {
         self.queue
     }
@@ -169,8 +172,9 @@ impl Future for Pending {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         Pin::new(&mut self.outcome).poll(context).map(|outcome| {
-            let offset = outcome.map_err(|_| SendError::InDoubt("the producer's runtime has stopped".into()))??;
-            Ok(Sent { queue: self.queue, offset, id: self.id })
+            let (queue, offset) =
+                outcome.map_err(|_| SendError::InDoubt("the producer's runtime has stopped".into()))??;
+            Ok(Sent { queue, offset, id: self.id })
         })
     }
 }

@@ -62,7 +62,7 @@ impl Chooser {
                 let chosen = |shard| zone_of(shard).is_some_and(|zone| zones.contains(zone));
                 route.placement.ranges().filter(|(shard, _)| chosen(*shard)).flat_map(|(_, queues)| queues).collect()
             }
-            _ => (0..route.placement.queues()).collect(),
+            _ => (0..route.placement.slots()).collect(),
         };
         let keyless = (random_id() % candidates.len() as u64) as QueueNumber;
         Ok(Self { selector, key_hash: route.key_hash, candidates, keyless })
@@ -92,8 +92,8 @@ mod tests {
     fn chooser(selector: Selector) -> Result<Chooser, Refusal> {
         let shards =
             ["east", "west", "east"].map(|zone| ShardAddress { zone: Some(zone.into()), ..Default::default() });
-        let placement = Placement((0..3).map(|shard| Span { shard, queues: 2 }).collect());
-        Chooser::new(selector, &Route { placement, key_hash: KeyHash::Md5, shards: shards.into() })
+        let placement = Placement((0..3).map(|shard| Span { shard, slots: 2 }).collect());
+        Chooser::new(selector, &Route { placement, listed: None, key_hash: KeyHash::Md5, shards: shards.into() })
     }
 
     fn queues_of(selector: Selector, key: impl Fn(u32) -> u32) -> Vec<QueueNumber> {

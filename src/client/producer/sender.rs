@@ -95,7 +95,7 @@ impl ShardSender {
             }
             tokio::select! {
                 biased;
-                Some(offsets) = replies.next() => self.acknowledge(offsets?),
+                Some(reply) = replies.next() => self.acknowledge(reply?),
                 () = self.backlog.changed() => {}
                 () = &mut alarm, if !replies.is_empty() => match self.deadline() {
                     Some(deadline) if deadline > Instant::now() => alarm.as_mut().reset(deadline),
@@ -118,10 +118,10 @@ impl ShardSender {
         self.unanswered.back().map(|batch| &batch.request)
     }
 
-    fn acknowledge(&mut self, offsets: Vec<Offset>) {
+    fn acknowledge(&mut self, reply: Vec<Offset>) {
         let batch = self.unanswered.pop_front().expect("each reply has its batch");
         self.number.confirmed += 1;
-        batch.callers.into_iter().zip(offsets).for_each(|(caller, offset)| caller.tell(Ok(offset)));
+        batch.callers.into_iter().zip(batch.request.places(&reply)).for_each(|(caller, place)| caller.tell(Ok(place)));
         self.backlog.free(&batch.request.messages);
     }
 

@@ -9,15 +9,13 @@ use super::{
 };
 use crate::{
     controller::View,
-    model::{GroupConfig, Millis, OnExhausted, Ordering, RetryPolicy, names},
+    model::{GroupConfig, OnExhausted, Ordering, names},
     resources::{BlockedMessage, ConsumerGroup, GroupStatus, Kind, QueueAssignment, time},
-    wire::report::{GroupReport, MemberKind, Stuck, StuckBecause},
+    wire::report::{GroupReport, MemberKind, RETRY_GRACE, Stuck, StuckBecause},
 };
 
 const ASSIGNMENTS_LISTED: usize = 32;
 const BLOCKED_LISTED: usize = 8;
-/// A retry that ends sooner than this is routine, and does not make its group `Blocked`.
-pub const RETRY_GRACE: Millis = 3_000;
 
 impl Describe for ConsumerGroup {
     fn describe(&self, problem: Option<Problem>, view: &View, context: &Context) -> GroupStatus {
@@ -113,6 +111,7 @@ fn report_blocked(conditions: &mut Conditions, status: &mut GroupStatus, parts: 
         queue: stuck.queue.into(),
         offset: stuck.offset as i64,
         key: stuck.key.as_deref().map(shown),
+        slot: stuck.slot.map(Into::into),
         message_id: stuck.message_id.as_deref().map(shown),
         member: stuck.member.as_deref().map(shown),
         attempts: stuck.attempts.into(),
@@ -132,7 +131,8 @@ fn report_blocked(conditions: &mut Conditions, status: &mut GroupStatus, parts: 
 /// Says what is stuck and why, and ends with the command that moves it.
 fn explain(stuck: &Stuck, config: &GroupConfig, context: &Context) -> String {
     let Stuck { topic, queue, offset, attempts, .. } = stuck;
-    let key = stuck.key.as_deref().map(|key| format!(" (key \"{}\")", shown(key))).unwrap_or_default();
+    let key = stuck.key.as_deref().map(|key| format!(" (key \"{}\")", shown(key)));
+    let key = key.or_else(|| stuck.slot.map(|slot| format!(" (slot {slot})"))).unwrap_or_default();
     let what = format!("Offset {offset} of queue {queue} of {topic}{key}");
     let error = shown(stuck.last_error.as_deref().unwrap_or("no error was given"));
     let failed =
@@ -140,7 +140,7 @@ fn explain(stuck: &Stuck, config: &GroupConfig, context: &Context) -> String {
     let group = shell_word(&config.name);
     let skip =
         context.orderly(format!("group skip {group} --topic={} --queue={queue} --offset={offset}", shell_word(topic)));
-    let parks = stuck.key.is_some() && config.retry.on_exhausted == OnExhausted::ParkKey;
+    let parks = (stuck.key.is_some() || stuck.slot.is_some()) && config.retry.on_exhausted == OnExhausted::ParkKey;
     let passed = if parks { "" } else { ", which lets later messages pass it," };
     let skip = format!("dead-letter it{passed} with: {skip}");
     let dlq = |verb| {
@@ -159,8 +159,9 @@ fn explain(stuck: &Stuck, config: &GroupConfig, context: &Context) -> String {
             shown(stuck.member.as_deref().unwrap_or("a member"))
         ),
         StuckBecause::Parked => format!(
-            "{failed} and is dead-lettered; its key's later messages wait. To go on without it, run `{}`. Once the \
+            "{failed} and is dead-lettered; its {}'s later messages wait. To go on without it, run `{}`. Once the \
              handler is fixed, deliver it again with: {}",
+            if stuck.slot.is_some() { "slot" } else { "key" },
             dlq("discard"),
             dlq("redrive")
         ),
@@ -211,13 +212,9 @@ fn queue_count(parts: &[&GroupReport]) -> i64 {
 /// The fields that are set to something other than their defaults, and that a stock Remoting consumer cannot know of.
 fn ignored_by_stock_members(config: &GroupConfig) -> Vec<&'static str> {
     let defaults = GroupConfig::new("", [""; 0]);
-    // The broker enforces `onExhausted` on them too.
-    let retry = RetryPolicy { on_exhausted: defaults.retry.on_exhausted, ..config.retry };
     let fields = [
         ("assignment", config.strategy != defaults.strategy),
         ("leaseDuration", config.lease != defaults.lease),
-        ("handlerTimeout", config.handler_timeout.is_some()),
-        ("retry", retry != defaults.retry),
         ("ordering: Key (they hold whole queues)", config.ordering == Ordering::Key),
     ];
     fields.into_iter().filter(|(_, set)| *set).map(|(field, _)| field).collect()

@@ -7,7 +7,6 @@ mod tests;
 mod text;
 mod topic;
 
-pub use group::RETRY_GRACE;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 pub use problem::Problem;
 

@@ -5,9 +5,9 @@ use kube::ResourceExt;
 use super::text::{list, shown};
 use crate::{
     controller::{Managed, View},
-    model::{Refusal, ShardNumber, TopicConfig},
+    model::{Refusal, SLOTS_LEVEL, ShardNumber},
     resources::{Kind, RECONCILE_ANNOTATION},
-    wire::CallError,
+    wire::{CallError, report::CutWait},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -76,15 +76,16 @@ impl Problem {
         Self { foreign: true, ..Self::lasting("OwnedByAnother", message) }
     }
 
-    pub fn mismatch(stored: &TopicConfig) -> Self {
+    pub fn level_too_low(shard: ShardNumber) -> Self {
         let message = format!(
-            "The brokers already hold the topic {} with queues: {}, shards: {} and keyHash: {:?}, and changing those \
-             would break the order of its keys. Create this resource again with those values, or with another name.",
-            stored.name,
-            stored.placement.queues(),
-            stored.placement.0.len(),
-            stored.key_hash
+            "spec.slots needs feature level {SLOTS_LEVEL}, which shard {shard} has not reached. Finish the upgrade, or \
+             raise broker.featureLevel."
         );
+        Self::passing("FeatureLevelTooLow", message)
+    }
+
+    pub fn mismatch(refusal: Refusal) -> Self {
+        let message = format!("This resource does not fit what the brokers hold: {refusal}.");
         Self { foreign: true, ..Self::lasting("Mismatch", message) }
     }
 
@@ -112,6 +113,10 @@ impl Problem {
 
     pub fn consumer_refused(why: &str) -> Self {
         Self::passing("ConsumerRefused", format!("A consumer was turned away: {}", shown(why)))
+    }
+
+    pub fn cut_waits(wait: &CutWait) -> Self {
+        Self::passing("ChangeWaiting", format!("The new number of queues is not in effect yet. {wait}"))
     }
 
     pub fn change_waits(why: &str) -> Self {

@@ -8,7 +8,7 @@ use crate::{
     },
     model::OnExhausted,
     resources::{ConsumerGroup, Topic},
-    wire::report::{DiskReport, HotKey, MemberKind, SplitKey, Stuck, StuckBecause},
+    wire::report::{CutWait, CutWaitsFor, DiskReport, HotKey, MemberKind, SlotsReport, SplitKey, Stuck, StuckBecause},
 };
 
 fn status<K: Describe>(resource: &K, world: &World, now: Millis) -> K::Status {
@@ -28,6 +28,7 @@ fn stuck(why: StuckBecause, key: &str) -> Stuck {
         queue: 3,
         offset: 17,
         key: Some(key.into()),
+        slot: None,
         message_id: None,
         member: None,
         attempts: 2,
@@ -206,7 +207,55 @@ fn stock_members_are_said_to_ignore_only_what_they_do_ignore() {
     let ignored = |world: &World| status(&billing, world, 0).common.holding("SettingsIgnored").cloned();
     world.reports[0].groups[0].members = vec![member("java", MemberKind::Stock)];
     world.reports[0].groups[0].config.retry.on_exhausted = OnExhausted::Block;
-    assert_eq!(ignored(&world), None);
     world.reports[0].groups[0].config.retry.max_retries = 3;
-    assert!(ignored(&world).unwrap().message.contains("do not follow retry;"));
+    assert_eq!(ignored(&world), None);
+    world.reports[0].groups[0].config.lease = 3_000;
+    assert!(ignored(&world).unwrap().message.contains("do not follow leaseDuration;"));
+}
+
+fn shop_with_slots() -> (World, Topic) {
+    let (mut world, mut orders) = (World::new(1), topic("orders", 2));
+    orders.spec.slots = Some(4);
+    world.declare(&orders, &[(0, 4)]);
+    let report = &mut world.reports[0].topics[0];
+    report.queues.iter_mut().for_each(|queue| queue.slots = Some(if queue.queue < 2 { 2 } else { 0 }));
+    report.slots = Some(SlotsReport::default());
+    (world, orders)
+}
+
+#[test]
+fn a_change_of_queues_shows_how_far_it_is_and_is_not_ready_only_while_it_needs_help() {
+    let (mut world, orders) = shop_with_slots();
+    let mut shown = |wait: Option<CutWaitsFor>, slowest: Option<u64>| {
+        let wait = wait.map(|reason| CutWait { reason, group: Some("billing".into()) });
+        let slowest = slowest.map(|left| ("audit".into(), left));
+        world.reports[0].topics[0].slots = Some(SlotsReport { wait, slowest, ..SlotsReport::default() });
+        let status = status(&orders, &world, 0);
+        assert_eq!(status.queues, Some(2));
+        let change = status.change.map(|change| (change.phase, change.group.unwrap(), change.messages_left));
+        let reasons = status.common.conditions.iter().map(|condition| condition.reason.as_str());
+        format!("{} {change:?}", reasons.collect::<Vec<_>>().join(","))
+    };
+    assert_eq!(shown(None, None), "Declared None");
+    assert_eq!(
+        shown(Some(CutWaitsFor::Locks), Some(7)),
+        r#"Declared,WaitingForLocks Some(("Waiting", "billing", None))"#
+    );
+    assert_eq!(shown(None, Some(7)), r#"Declared,Draining Some(("Draining", "audit", Some(7)))"#);
+    assert!(shown(Some(CutWaitsFor::UnorderedGroup), None).starts_with("ChangeWaiting,"));
+}
+
+#[test]
+fn a_key_or_slot_that_is_too_hot_by_itself_is_named() {
+    let (mut world, orders) = shop_with_slots();
+    let mut advice = |slot_sends, key_sends| {
+        let report = &mut world.reports[0].topics[0];
+        (report.queues[0].recent, report.queues[1].recent) = (100, 900);
+        report.slots = Some(SlotsReport { busiest: Some((3, 1, slot_sends)), ..SlotsReport::default() });
+        report.hot_keys = vec![HotKey { key: "big".into(), queue: 1, recent: key_sends }];
+        status(&orders, &world, 0).common.holding("Skewed").unwrap().message.clone()
+    };
+    assert!(advice(450, 0).ends_with("orderly topic balance orders"));
+    assert!(advice(800, 0).contains("slot 3"));
+    assert!(advice(800, 800).contains("the key \"big\""));
 }

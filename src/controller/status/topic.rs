@@ -6,9 +6,9 @@ use super::{
 };
 use crate::{
     controller::View,
-    model::{Placement, Span},
-    resources::{HotKey, HotQueue, Kind, ShardPlacement, SplitKey, Topic, TopicStatus},
-    wire::report::TopicReport,
+    model::{Placement, ShardNumber, Span},
+    resources::{HotKey, HotQueue, Kind, QueueChange, ShardPlacement, SplitKey, Topic, TopicStatus},
+    wire::report::{CutWait, TopicReport},
 };
 
 const HOT_LISTED: usize = 5;
@@ -24,11 +24,14 @@ impl Describe for Topic {
         let placement = parts.first().map(|(_, topic)| &topic.config.placement);
         let outage =
             placement.and_then(|placed| Problem::reachable(view, placed.0.iter().map(|span| span.shard)).err());
-        let mut conditions = Conditions::new(self, problem.as_ref().or(outage.as_ref()), context);
+        let waits = parts.iter().filter_map(|(_, topic)| topic.slots.as_ref()?.wait.as_ref());
+        let wait = waits.min_by_key(|wait| wait.reason.is_routine());
+        let held_up = wait.filter(|wait| !wait.reason.is_routine()).map(Problem::cut_waits);
+        let mut conditions = Conditions::new(self, problem.as_ref().or(outage.as_ref()).or(held_up.as_ref()), context);
 
-        let mut status = TopicStatus { queues: placement.map(|placed| placed.queues().into()), ..Default::default() };
+        let mut status = TopicStatus::default();
         status.placement = match placement {
-            Some(placement) => placement.0.iter().map(|span| shard_placement(span, view)).collect(),
+            Some(placement) => placement.0.iter().map(|span| shard_placement(span, parts, view)).collect(),
             None => {
                 let former = self.status.iter().flat_map(|status| &status.placement).cloned();
                 former
@@ -36,6 +39,7 @@ impl Describe for Topic {
                     .collect()
             }
         };
+        status.queues = placement.map(|_| status.placement.iter().map(|part| part.queues).sum());
         let mut created_at = None;
         if let (Some(placement), None) = (placement, outage) {
             let holders: Vec<_> =
@@ -45,17 +49,22 @@ impl Describe for Topic {
                 holders.iter().map(|topic| topic.created_at).max().filter(|_| holders.len() == placement.0.len());
             count(&mut status, &holders);
             warn_of_shards(&mut conditions, placement, &holders, view);
+            report_change(&mut conditions, &mut status, &holders, wait);
+            warn_of_skew(&mut conditions, &status, &holders, context);
             warn_of_use(&mut conditions, &status, context);
         }
         TopicStatus { common: conditions.finish(created_at, "its earlier messages"), ..status }
     }
 }
 
-fn shard_placement(span: &Span, view: &View) -> ShardPlacement {
-    let report = view.report(span.shard);
+fn shard_placement(span: &Span, parts: &[(ShardNumber, &TopicReport)], view: &View) -> ShardPlacement {
+    let (report, config) = (view.report(span.shard), &parts[0].1.config);
+    let own = parts.iter().find(|(shard, _)| *shard == span.shard);
+    let in_use = own.map(|(_, topic)| topic.queues.iter().filter(|queue| queue.is_in_use()).count() as i32);
     ShardPlacement {
         shard: span.shard.into(),
-        queues: span.queues.into(),
+        queues: in_use.unwrap_or(config.queues_on(span.shard).into()),
+        slots: config.elastic.as_ref().map(|_| span.slots.into()),
         zone: view.reachable().find_map(|(_, report)| report.shards.get(usize::from(span.shard))?.zone.clone()),
         leader: report.and_then(|report| Some(report.leader()?.name.clone())),
         replicas_in_sync: report.map(|report| format!("{}/{}", report.replicas_in_sync(), report.wanted_replicas)),
@@ -74,6 +83,7 @@ fn count(status: &mut TopicStatus, holders: &[&TopicReport]) {
     status.split_keys =
         split.map(|split| SplitKey { key: shown(&split.key), queues: split.queues.map(Into::into).into() }).collect();
 
+    queues.retain(|queue| queue.is_in_use());
     let recent: u64 = queues.iter().map(|queue| queue.recent).sum();
     if recent < (HOT_SAMPLE_PER_QUEUE * queues.len() as u64).max(100) {
         return;
@@ -120,19 +130,62 @@ fn warn_of_shards(conditions: &mut Conditions, placement: &Placement, holders: &
     }
 }
 
-fn warn_of_use(conditions: &mut Conditions, status: &TopicStatus, context: &Context) {
-    if let Some(hot) = status.hot_queues.first() {
+fn report_change(
+    conditions: &mut Conditions,
+    status: &mut TopicStatus,
+    holders: &[&TopicReport],
+    wait: Option<&CutWait>,
+) {
+    let slowest = || holders.iter().filter_map(|topic| topic.slots.as_ref()?.slowest.as_ref());
+    if let Some(wait) = wait {
+        conditions.raise("Resizing", &format!("WaitingFor{:?}", wait.reason), wait.to_string());
+        status.change = Some(QueueChange { phase: "Waiting".into(), group: wait.group.clone(), messages_left: None });
+    } else if let Some((group, _)) = slowest().max_by_key(|(_, left)| left) {
+        let left: u64 = slowest().filter(|(found, _)| found == group).map(|(_, left)| left).sum();
+        // The count is left out of the message, which would otherwise change with each report.
         let message = format!(
-            "Queue {} gets {}% of the sends. Groups with ordering: Key can work on its keys in parallel.",
-            hot.queue, hot.percent
+            "Slots have moved. Group {group} gets their new messages once it has worked off those from before the move."
         );
-        conditions.raise("Skewed", "HotQueue", message);
+        conditions.raise("Resizing", "Draining", message);
+        status.change = Some(QueueChange {
+            phase: "Draining".into(),
+            group: Some(group.clone()),
+            messages_left: Some(left as i64),
+        });
     }
+}
+
+fn warn_of_skew(conditions: &mut Conditions, status: &TopicStatus, holders: &[&TopicReport], context: &Context) {
+    let Some(hot) = status.hot_queues.first() else { return };
+    let (config, queues) = (&holders[0].config, || holders.iter().flat_map(|topic| &topic.queues));
+    let recent = queues().find(|queue| i32::from(queue.queue) == hot.queue).map_or(0, |queue| queue.recent);
+    let mut busiest = holders.iter().filter_map(|topic| topic.slots.as_ref()?.busiest);
+    let alone = busiest.find(|(_, queue, sends)| i32::from(*queue) == hot.queue && sends * 4 >= recent * 3);
+    let key = status.hot_keys.iter().find(|key| key.queue == hot.queue && key.percent * 2 > hot.percent);
+    let (reason, remedy) = match (&config.elastic, alone, key) {
+        (None, ..) => ("HotQueue", "Groups with ordering: Key can work on its keys in parallel.".into()),
+        (_, Some(_), Some(key)) => {
+            ("HotKey", format!("Most have the key \"{}\", so no move of slots can help. Choose a finer key.", key.key))
+        }
+        (_, Some((slot, ..)), None) => {
+            ("HotSlot", format!("Most go to slot {slot}, so no move of slots can help. Choose a finer key."))
+        }
+        (Some(_), None, _) => {
+            let command = context.orderly(format!("topic balance {}", shell_word(&config.name)));
+            ("HotQueue", format!("With spec.balance: true, slots move by themselves. To move them now, run: {command}"))
+        }
+    };
+    conditions.raise("Skewed", reason, format!("Queue {} gets {}% of the sends. {remedy}", hot.queue, hot.percent));
+}
+
+fn warn_of_use(conditions: &mut Conditions, status: &TopicStatus, context: &Context) {
     if let Some(split) = status.split_keys.first() {
         let message = format!(
-            "The key \"{}\" was sent to the queues {:?}, so its order is not kept. \
+            "The key \"{}\" was sent to the {} {:?}, so its order is not kept. \
              Give all producers a selector that agrees with spec.keyHash.",
-            split.key, split.queues
+            split.key,
+            if status.placement.iter().any(|part| part.slots.is_some()) { "slots" } else { "queues" },
+            split.queues
         );
         conditions.raise("KeysSplit", "SelectorsDisagree", message);
     }

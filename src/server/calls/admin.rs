@@ -12,6 +12,8 @@ calls! {
     for_admins: true;
     SetShards => |request, site, reply| turn(site, reply, |turn| turn.set_shards(request.shards));
     DeclareTopic => |request, site, reply| turn(site, reply, |turn| turn.declare_topic(request));
+    Balance => |request, site, reply| turn(site, reply, |turn| turn.balance(&request));
+    ListQueues => |request, site, reply| turn(site, reply, |turn| turn.list_queues(&request));
     DeleteTopic => |request, site, reply| turn(site, reply, |turn| turn.delete_topic(request));
     DeclareGroup => |request, site, reply| turn(site, reply, |turn| turn.declare_group(request));
     DeleteGroup => |request, site, reply| turn(site, reply, |turn| turn.delete_group(request));

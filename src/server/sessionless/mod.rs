@@ -21,7 +21,8 @@ use super::calls::{Call, LocalShard};
 use crate::{
     broker::{Broker, Role},
     model::{
-        GroupConfig, KeyHash, Message, Millis, Offset, Outcome, QueueNumber, Refusal, RefusalKind, ShardNumber, limits,
+        GroupConfig, KeyHash, Message, Millis, Offset, Outcome, QueueNumber, Refusal, RefusalKind, ShardNumber,
+        SlotNumber, limits,
     },
     wire::{
         CallError, Cluster,
@@ -88,17 +89,17 @@ impl ShardClient {
     /// all. After an error, a repeat with the same ids stores what is missing.
     pub async fn send(&self, topic: &str, messages: Vec<Message>) -> Result<Vec<(QueueNumber, Offset)>, CallError> {
         let route = self.route(topic).await?;
-        let (queues, placed_by) = (place(&route, &messages)?, route.placed_by());
-        let shard_of = |queue| route.placement.shard_of(queue).unwrap_or_default();
-        let shares = share(queues.iter().zip(messages).map(|(&queue, message)| (shard_of(queue), (queue, message))));
+        let (slots, placed_by) = (place(&route, &messages)?, route.placed_by());
+        let shard_of = |slot| route.placement.shard_of(slot).unwrap_or_default();
+        let shares = share(slots.iter().zip(messages).map(|(&slot, message)| (shard_of(slot), (slot, message))));
         let sends = shares.into_iter().map(|(shard, (indexes, messages))| async move {
             let send = Send { topic: topic.into(), placed_by, number: None, messages };
-            let offsets = self.request(shard, &send).await?;
-            Ok::<_, CallError>(indexes.into_iter().zip(offsets))
+            let reply = self.request(shard, &send).await?;
+            Ok::<_, CallError>(indexes.into_iter().zip(send.places(&reply)).collect::<Vec<_>>())
         });
-        let mut places: Vec<_> = queues.iter().map(|&queue| (queue, 0)).collect();
-        for (index, offset) in try_join_all(sends).await?.into_iter().flatten() {
-            places[index].1 = offset;
+        let mut places = vec![(0, 0); slots.len()];
+        for (index, place) in try_join_all(sends).await?.into_iter().flatten() {
+            places[index] = place;
         }
         Ok(places)
     }
@@ -144,17 +145,17 @@ impl ShardClient {
     }
 }
 
-/// The queue of each message. Those without a key stay together, in a queue that a resend finds again.
-fn place(route: &Route, messages: &[Message]) -> Result<Vec<QueueNumber>, Refusal> {
+/// The slot of each message. Those without a key stay together, in a slot that a resend finds again.
+fn place(route: &Route, messages: &[Message]) -> Result<Vec<SlotNumber>, Refusal> {
     Refusal::past_limit("messages in one request", messages.len(), limits::CALL_MESSAGES)?;
-    let queues = route.placement.queues();
+    let slots = route.placement.slots();
     let first_id = messages.iter().find(|message| message.key().is_none()).and_then(Message::id);
-    let keyless = first_id.map_or(Ok(0), |id| KeyHash::Md5.queue(id, queues))?;
-    let queue = |message: &Message| {
+    let keyless = first_id.map_or(Ok(0), |id| KeyHash::Md5.queue(id, slots))?;
+    let slot = |message: &Message| {
         message.check()?;
-        message.key().map_or(Ok(keyless), |key| route.key_hash.queue(key, queues))
+        message.key().map_or(Ok(keyless), |key| route.key_hash.queue(key, slots))
     };
-    messages.iter().map(queue).collect()
+    messages.iter().map(slot).collect()
 }
 
 /// Groups items in their order, each with its index in the whole.

@@ -149,6 +149,7 @@ impl Turn<'_> {
     }
 
     fn serve(&mut self, id: GroupId, only: Option<&str>, mut round: Round) -> Result<Dispatched> {
+        self.free_keys(id);
         let group = &self.state.groups[&id];
         round.draining = group.is_switching() && self.switch_obstacle(id) == Some(Obstacle::Unsettled);
         let wanted = group.members[&round.member]

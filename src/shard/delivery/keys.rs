@@ -9,6 +9,7 @@ use crate::{
         Change, Result, SCAN_BUDGET, Turn, Wanted,
         failures::{attempts::SUSPECT_AFTER_CRASHES, retries::Addressee},
         progress::{Allowance, unit_of},
+        slots::order::{Delivery, Wait},
         state::{
             group::MemberId,
             lane::{Failure, Hold, LaneId, OpenKey, Out},
@@ -30,10 +31,14 @@ impl Turn<'_> {
             while picked.messages.is_empty() && picked.next < lane.cursor {
                 picked = self.pick_deliverable(id, picked.next, filter, Allowance::ONE)?;
             }
+            if let Some(held) = self.hold_back(id, &mut picked) {
+                return self.wait_in_turn(id, held, !self.state.lane(id).is_held_up());
+            }
             let Some((offset, entry)) = picked.messages.pop() else {
                 self.effects.unfinished |= picked.next - from >= SCAN_BUDGET;
                 return self.settle_through(id, picked.next);
             };
+            let lane = self.state.lane(id);
             let (key, is_lone) = (entry.traits.key, entry.traits.key == lone_key(offset));
             if lane.is_held_up() && (!is_lone || (offset >= lane.cursor && self.openable_keys(id) == 0)) {
                 break;
@@ -97,6 +102,12 @@ impl Turn<'_> {
             let open = self.state.lane(id).open[&key].clone();
             if !filter.wants_hash(entry.traits.tag) {
                 self.settle_one(id, key, offset);
+            } else if let Some(wait) = self.gate(id).and_then(|gate| gate.wait(key, offset, Delivery::ByKey)) {
+                match wait {
+                    Wait::Queue(queue) => self.wait_for_queue(id, queue, false)?,
+                    Wait::Key | Wait::Token => self.put_behind(id, key, open, offset),
+                }
+                after = past;
             } else if self.may_try(id, key, open.failure_at(offset), round.member) {
                 self.hand_out(id, key, open, (offset, entry), round);
             } else {
@@ -181,9 +192,11 @@ impl Turn<'_> {
         let (room, lane) = (self.openable_keys(id), self.state.lane(id));
         let mut allowance = Allowance { messages: round.keys.min(round.reply.messages).min(room), ..round.reply };
         let (mut firsts, mut passed) = (Vec::new(), FxHashMap::<KeyId, u64>::default());
+        let (gate, mut awaited) = (self.gate(id), None);
         let next = self.scan(id.queue, from..Offset::MAX, allowance.messages, |offset, entry| {
             let key = unit_of(ordering, offset, entry);
-            if allowance.is_spent() {
+            awaited = gate.as_ref().and_then(|gate| gate.awaited_queue(key, offset));
+            if allowance.is_spent() || awaited.is_some() {
                 return false;
             } else if let Some(count) = passed.get_mut(&key) {
                 *count += 1;
@@ -203,7 +216,10 @@ impl Turn<'_> {
             Ok((key, message, if retries { self.retried_copy(id.queue, ready)? } else { ready }))
         };
         for (key, message, open) in firsts.into_iter().map(opened).collect::<Result<Vec<_>>>()? {
-            if !retries {
+            if self.gate(id).is_some_and(|gate| gate.wait(key, message.0, Delivery::ByKey).is_some()) {
+                self.put_behind(id, key, open, message.0);
+                continue;
+            } else if !retries {
                 self.hand_out(id, key, open, message, round);
                 continue;
             }
@@ -221,6 +237,7 @@ impl Turn<'_> {
         }
         self.effects.unfinished |= next - from >= SCAN_BUDGET;
         self.move_cursor(id, next);
-        Ok(())
+        self.end_wait(id);
+        awaited.map_or(Ok(()), |queue| self.wait_for_queue(id, queue, true))
     }
 }

@@ -6,6 +6,7 @@ use crate::{
     shard::{
         Change, Result, SCAN_BUDGET, Turn,
         progress::Allowance,
+        slots::order::Wait,
         state::lane::{LaneId, Lease},
     },
 };
@@ -16,9 +17,6 @@ impl Turn<'_> {
         let (Some(run), Some(lease), Some(prefetch)) = (&lane.live.run, lane.lease, round.prefetch) else {
             return Ok(());
         };
-        let failed_before = |offset, entry: &IndexEntry| {
-            lane.open.get(&entry.traits.key).is_some_and(|open| open.failure_at(offset).is_some())
-        };
         let mut allowance = Allowance {
             messages: prefetch.messages.saturating_sub(run.unsettled.len()).min(round.reply.messages),
             bytes: prefetch.bytes.saturating_sub(run.bytes).min(round.reply.bytes),
@@ -26,9 +24,14 @@ impl Turn<'_> {
         if run.unsettled.front().map_or(run.next, |(first, _)| *first) < lane.live.alone_until {
             allowance.messages = allowance.messages.min(usize::from(run.unsettled.is_empty()));
         }
-        let (mut next, mut idle) = (run.next, run.unsettled.is_empty());
+        let (mut next, mut idle, mut held) = (run.next, run.unsettled.is_empty(), None);
         if next < self.state.queue(id.queue).end && !allowance.is_spent() {
             let mut picked = self.pick_deliverable(id, next, filter, allowance)?;
+            held = self.hold_back(id, &mut picked);
+            let lane = self.state.lane(id);
+            let failed_before = |offset, entry: &IndexEntry| {
+                lane.open.get(&entry.traits.key).is_some_and(|open| open.failure_at(offset).is_some())
+            };
             // A message that has failed goes out alone: it is likely to fail again, and a crash then points to it.
             let alone = picked.messages.iter().position(|(offset, entry)| failed_before(*offset, entry));
             let keep = alone.map_or(picked.messages.len(), |at| at.max(usize::from(idle)));
@@ -55,7 +58,13 @@ impl Turn<'_> {
             (run.next, next, idle) = (picked.next, picked.next, run.unsettled.is_empty());
         }
         // What the filter or a parked key passes over needs no acknowledgement.
-        if idle { self.settle_through(id, next) } else { Ok(()) }
+        if idle {
+            self.settle_through(id, next)?;
+        }
+        if idle && held.is_some_and(|held| held.wait == Wait::Token) {
+            self.recall(id, lease);
+        }
+        held.map_or(Ok(()), |held| self.wait_in_turn(id, held, idle))
     }
 
     /// Asks the holder for its lease. Returns true if the lease could end at once, because nothing is unsettled.

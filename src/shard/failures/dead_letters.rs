@@ -349,7 +349,9 @@ impl Turn<'_> {
             for key in self.state.lane(id).keys_where(|hold| *hold == Hold::Exhausted) {
                 let open = &self.state.lane(id).open[&key];
                 let offset = open.failure.as_ref().map_or(open.from, |failure| failure.offset);
-                if wanted.is_none() || wanted == self.entry(id.queue, offset)?.map(|entry| entry.traits.key) {
+                let is_wanted =
+                    |entry: IndexEntry| wanted.map(KeyId::without_slot) == Some(entry.traits.key.without_slot());
+                if wanted.is_none() || self.entry(id.queue, offset)?.is_some_and(is_wanted) {
                     self.emit(Change::Key(id, key, Some(OpenKey::ready(open.from, open.pending))));
                     self.log.boundary();
                     count += 1;

@@ -40,7 +40,7 @@ impl Topic {
     /// This shard's part of the topic's quota, if it has one with this policy.
     pub fn quota_share(&self, when_full: WhenFull) -> Option<u64> {
         let quota = self.config.quota.filter(|quota| quota.when_full == when_full)?;
-        Some((u128::from(quota.bytes) * self.queues.len() as u128 / u128::from(self.config.placement.queues())) as u64)
+        Some((u128::from(quota.bytes) * self.slot_count() as u128 / u128::from(self.config.placement.slots())) as u64)
     }
 }
 

@@ -42,5 +42,8 @@ mirrors! {
         Lapsed { group: String, client_id: String, lapse: Option<Lapse> },
         RetryDelayed { group: u32, level: u16, offset: u64 },
         Time(time: u64),
+        Cut { topic: u32, moves: Vec<(u16, u16)>, at: u64 },
+        CutForgotten(topic: u32),
+        Listed { topic: u32, queues: u16, at: u64 },
     };
 }

@@ -12,6 +12,7 @@ use crate::{
             self, filter, group, history,
             lane::{self, Phase},
             shared::Shared,
+            slots,
         },
         stock,
     },
@@ -56,7 +57,23 @@ mirrors! {
         queues: Vec<Queue>,
         bytes: u64,
         dropped: u64,
+
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        table: Option<SlotTable>,
     } else state::Topic::new(crate::model::TopicConfig::new("", 0), 0, 0);
+
+    struct SlotTable for slots::SlotTable {
+        slots: Vec<Slot>,
+        cuts: Vec<Cut>,
+        forgotten: u64,
+        in_use: u16,
+        added_at: Vec<u64>,
+        listed: u16,
+        listed_at: u64,
+        widened: Option<(u16, u64)>,
+    } else Default::default();
+    struct Slot for slots::Slot { queue: u16, earlier: Vec<(u64, u16)> };
+    struct Cut for slots::Cut { at: u64, ends: Vec<u64> };
 
     struct Queue for state::Queue { start: u64, end: u64 } else Default::default();
     struct Producer for state::Producer { epoch: u32, next: u64, answers: Vec<Vec<(u16, u64)>>, at: u64 };

@@ -30,12 +30,12 @@ fn filter() -> TagFilter {
 
 fn topic(id: u32, key_hash: KeyHash, when_full: Option<WhenFull>) -> Change {
     let (name, placement) =
-        (format!("topic-{id}"), Placement(vec![Span { shard: 0, queues: 2 }, Span { shard: 1, queues: 3 }]));
+        (format!("topic-{id}"), Placement(vec![Span { shard: 0, slots: 2 }, Span { shard: 1, slots: 3 }]));
     let (quota, owner) =
         (when_full.map(|when_full| Quota { bytes: 1 << 33, when_full }), when_full.map(|_| "shop/orders".into()));
     Change::Topic {
         id: TopicId(id),
-        config: TopicConfig { name, placement, key_hash, retention: 3_600_000, quota, owner },
+        config: TopicConfig { name, placement, elastic: None, key_hash, retention: 3_600_000, quota, owner },
         at: 1_000,
     }
 }
@@ -105,6 +105,8 @@ fn mark(key: Option<u64>, fate: Fate) -> Change {
 fn samples() -> Vec<Change> {
     let out = Out { member: MemberId(11), token: 21, offset: 3, pop: Some((30_000, 77)) };
     let lapse = Lapse { host: "192.0.2.1".parse().unwrap(), at: 7_000 };
+    let elastic = Elastic { queues: 3, balance: true, ignored_groups: vec!["group-7".into()] };
+    let elastic = TopicConfig { elastic: Some(elastic), ..TopicConfig::new("topic-9", 4) };
     vec![
         Change::Replicas(3),
         Change::Shards(vec![
@@ -176,6 +178,13 @@ fn samples() -> Vec<Change> {
         Change::Lapsed { group: "group-2".into(), client_id: "b@2".into(), lapse: Some(lapse) },
         Change::RetryDelayed { group: GROUP, level: 2, offset: 8 },
         Change::Time(1),
+        Change::Topic { id: TopicId(9), config: TopicConfig::new("topic-9", 2), at: 8_000 },
+        Change::Topic { id: TopicId(9), config: elastic, at: 8_100 },
+        Change::Cut { topic: TopicId(9), moves: vec![(2, 2)], at: 8_200 },
+        Change::Cut { topic: TopicId(9), moves: vec![(2, 1)], at: 8_300 },
+        Change::CutForgotten(TopicId(9)),
+        Change::Listed { topic: TopicId(9), queues: 4, at: 8_400 },
+        key(8, Hold::Behind),
     ]
 }
 

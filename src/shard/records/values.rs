@@ -92,7 +92,7 @@ impl Mirror<stock::Stock> for Stock {
 // Level 1.
 mirrors! {
     struct ShardAddress for model::ShardAddress { address: String, zone: Option<String> };
-    struct Span for model::Span { shard: u16, queues: u16 };
+    struct Span for model::Span { shard: u16, #[serde(rename = "queues")] slots: u16 };
     enum KeyHash for model::KeyHash { JavaString, JavaLong, Fnv1a, Md5 };
     enum WhenFull for model::WhenFull { Refuse, DropOldest };
     struct Quota for model::Quota { bytes: u64, when_full: WhenFull };
@@ -103,6 +103,9 @@ mirrors! {
         retention: u64,
         quota: Option<Quota>,
         owner: Option<String>,
+        // Level 2.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        elastic: Option<Elastic>,
     };
 
     enum Ordering for model::Ordering { Queue, Key, None };
@@ -161,7 +164,8 @@ mirrors! {
         #[serde(rename = "visit")]
         pop: Option<(u64, u64)>,
     };
-    enum Hold for lane::Hold { Ready, Out(out: Out), Backoff(until: u64), Exhausted, Parked, Redriven };
+    // `Behind` occurs only in an elastic topic, and so from level 2.
+    enum Hold for lane::Hold { Ready, Out(out: Out), Backoff(until: u64), Exhausted, Parked, Redriven, Behind };
     struct Failure for lane::Failure { offset: u64, attempts: u32, crashes: u32, error: String, since: u64 };
     struct OpenKey for lane::OpenKey { from: u64, pending: u64, hold: Hold, failure: Option<Box<Failure>> };
 }
@@ -172,4 +176,5 @@ mirrors! {
     enum Fate for history::Fate { Offered(filter: TagFilter), BeforeStart, Reset, Seek, Discarded, Unrecorded };
     struct Mark for history::Mark { offsets: Range<u64>, key: Option<u64>, fate: Fate };
     struct Lapse for stock::Lapse { host: IpAddr, at: u64 };
+    struct Elastic for model::Elastic { queues: u16, balance: bool, ignored_groups: Vec<String> };
 }

@@ -32,7 +32,7 @@ struct Copied {
 
 /// The key that a dead letter or retry of this message has. It has none if the message keeps no order with any other.
 fn key_of_copy((offset, entry): &(Offset, IndexEntry)) -> KeyId {
-    if entry.traits.key == lone_key(*offset) { KeyId::NONE } else { entry.traits.key }
+    if entry.traits.key == lone_key(*offset) { KeyId::NONE } else { entry.traits.key.without_slot() }
 }
 
 /// What has become of some messages in one group.
@@ -84,7 +84,7 @@ impl Turn<'_> {
     fn dead_lettered(&self, id: GroupId, of: QueueId, keys: &FxHashSet<KeyId>) -> Result<Copied> {
         let (letters, mut copied) = (&self.state.groups[&id].letters, Copied::default());
         if let Some(queue) = self.state.letter_queue(id).filter(|_| letters.pending > 0) {
-            let pending = |offset, key| keys.contains(&key) && letters.is_pending(key, offset);
+            let pending = |offset, key: KeyId| keys.contains(&key.without_slot()) && letters.is_pending(key, offset);
             self.read_copies((queue, letters.resolved_below..Offset::MAX), pending, |_| true, of, &mut copied)?;
         }
         Ok(copied)
@@ -97,15 +97,16 @@ impl Turn<'_> {
         let Some(LaneId { queue: retries, .. }) = self.retry_lane(id) else { return Ok(copied) };
         let lane = group.lanes.get(&retries);
         let first = lane.map_or(self.state.queue(retries).start, |lane| lane.lowest_unsettled());
-        let waits = |offset, key| {
-            keys.contains(&key) && lane.is_none_or(|lane| lane.is_unsettled(KeyId::of_offset(offset), offset))
+        let waits = |offset, key: KeyId| {
+            keys.contains(&key.without_slot())
+                && lane.is_none_or(|lane| lane.is_unsettled(KeyId::of_offset(offset), offset))
         };
         self.read_copies((retries, first..Offset::MAX), waits, |_| true, of, &mut copied)?;
         for queue in self.state.queues_of(names::DELAY_TOPIC) {
             let offsets =
                 self.state.queue(queue).start..group.delayed_retries.get(&queue.number).map_or(0, |last| last + 1);
             let is_ours = |copy: &Message| delay::target_of(copy) == Some(retries);
-            self.read_copies((queue, offsets), |_, key| keys.contains(&key), is_ours, of, &mut copied)?;
+            self.read_copies((queue, offsets), |_, key| keys.contains(&key.without_slot()), is_ours, of, &mut copied)?;
         }
         Ok(copied)
     }
@@ -122,7 +123,7 @@ impl Turn<'_> {
         while next < offsets.end.min(self.log.end(queue)) {
             next = self.scan(queue, next..offsets.end, 256, |offset, entry| {
                 if may_count(offset, entry.traits.key) && allowance.is_spent() {
-                    copied.unread.insert(entry.traits.key);
+                    copied.unread.insert(entry.traits.key.without_slot());
                 } else if may_count(offset, entry.traits.key) {
                     allowance.spend(entry);
                     wanted.push(offset);

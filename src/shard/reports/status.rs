@@ -3,22 +3,22 @@
 use super::steps::Budget;
 use crate::{
     model::{
-        GroupConfig, IndexEntry, Millis, Offset, Ordering, QueueId, QueueNumber, TagFilter, TopicId, WhenFull, limits,
-        names,
+        GroupConfig, IndexEntry, KeyId, Millis, Offset, Ordering, QueueId, QueueNumber, TagFilter, TopicId, WhenFull,
+        limits, names,
     },
     shard::{
         Result, Steady, Turn,
         progress::Allowance,
         state::{
             group::{GroupId, Member, MemberId, Role, owner_of},
-            lane::{Failure, Hold, LaneId, Phase},
+            lane::{Failure, Hold, LaneId, OpenKey, Phase},
         },
     },
     wire::{
         native::Subscription,
         report::{
-            GroupCursor, GroupReport, MemberKind, MemberReport, ProgressReport, QueueReport, Report, Stuck,
-            StuckBecause, TopicReport, keep_longest_stuck,
+            GroupCursor, GroupReport, MemberKind, MemberReport, ProgressReport, QueueReport, RETRY_GRACE, Report,
+            Stuck, StuckBecause, TopicReport, keep_longest_stuck,
         },
     },
 };
@@ -76,9 +76,21 @@ impl Turn<'_> {
             retaining.iter().filter(holds_old).map(|id| self.state.groups[id].config.name.clone()).collect();
         retained_by.sort_unstable();
         budget.spend_on(&retained_by);
+        let mut slots = vec![0; topic.queues.len()];
+        for slot in topic.table.iter().flat_map(|table| &table.slots) {
+            slots[usize::from(slot.queue)] += 1;
+        }
+        let has_cuts = topic.table.as_ref().is_some_and(|table| !table.cuts.is_empty());
+        budget.spend(topic.slot_count() / 32 + usize::from(has_cuts) * retaining.len() * topic.queues.len() / 4);
         let queue = |(local, id): (usize, QueueId)| {
             let (queue, recent) = (self.state.queue(id), topic.live.recent(local));
-            QueueReport { queue: id.number, start: queue.start, end: queue.end, recent }
+            QueueReport {
+                queue: id.number,
+                start: queue.start,
+                end: queue.end,
+                recent,
+                slots: topic.table.as_ref().map(|_| slots[local]),
+            }
         };
         TopicReport {
             config: topic.config.clone(),
@@ -92,6 +104,7 @@ impl Turn<'_> {
             retained_by,
             hot_keys: topic.live.hot_keys(),
             split_keys: topic.live.split_keys(),
+            slots: self.slots_report(id),
         }
     }
 
@@ -118,11 +131,16 @@ impl Turn<'_> {
             }
             let progress = self.progress_report(lane);
             budget.spend_on(progress.assignee.iter().chain(&progress.holder).chain([&progress.topic]));
-            queues.push(progress);
-            if self.is_begun(lane) {
+            let stuck_here = self.is_begun(lane).then(|| {
                 budget.spend(self.state.lane(lane).open.len() / 2);
-                stuck.extend(self.stuck_in(lane).unwrap_or_default());
+                self.stuck_in(lane).unwrap_or_default()
+            });
+            if progress.lag > 0 || !self.state.topics[&lane.queue.topic].is_retired(lane.queue.number) {
+                let workable =
+                    stuck_here.as_ref().map_or(progress.lag, |stuck| self.workable(lane, progress.lag, stuck));
+                queues.push(ProgressReport { workable: if group.config.paused { 0 } else { workable }, ..progress });
             }
+            stuck.extend(stuck_here.into_iter().flatten());
         }
         stuck.sort_unstable_by_key(|stuck| (stuck.since, stuck.lane.queue, stuck.offset));
         keep_longest_stuck(&mut stuck, |stuck| (stuck.since, stuck.why));
@@ -228,6 +246,7 @@ impl Turn<'_> {
             token: lease.map(|lease| lease.token),
             offset,
             lag,
+            workable: 0,
             oldest,
             retrying: lane.map_or(0, |lane| {
                 lane.open
@@ -237,6 +256,26 @@ impl Turn<'_> {
             }),
             parked_keys: lane.map_or(0, |lane| lane.by_hold.parked as u64),
         }
+    }
+
+    /// The part of a lane's lag that waits only for a consumer to get to it.
+    fn workable(&self, id: LaneId, lag: u64, stuck: &[StuckAt]) -> u64 {
+        let lane = self.state.lane(id);
+        let is_in_turn = lane.lease.is_some() || self.ordering_of(id) == Ordering::Queue;
+        let is_failing =
+            |stuck: &StuckAt| stuck.why == StuckBecause::Retrying && stuck.since + RETRY_GRACE <= self.now.time;
+        let holds_up =
+            |stuck: &StuckAt| matches!(stuck.why, StuckBecause::Stalled | StuckBecause::Exhausted) || is_failing(stuck);
+        if is_in_turn && (lane.live.is_waiting || stuck.iter().any(holds_up)) {
+            return 0;
+        }
+        let is_stuck = |(key, open): &(&KeyId, &OpenKey)| {
+            let is_stalled = open.out().is_some_and(|_| lane.by_hold.out[key] + STALLED_AFTER <= self.now.steady);
+            matches!(open.hold, Hold::Parked | Hold::Behind | Hold::Exhausted) || is_stalled || open.failure.is_some()
+        };
+        let can_begin = !lane.live.is_waiting && (is_in_turn || self.keys_that_fit(id.group) > 0);
+        let known = if can_begin { lag } else { lane.by_hold.pending };
+        known - lane.open.iter().filter(is_stuck).map(|(_, open)| open.pending).sum::<u64>()
     }
 
     pub(in crate::shard) fn stuck_in(&self, id: LaneId) -> Result<Vec<StuckAt>> {
@@ -263,7 +302,7 @@ impl Turn<'_> {
             stuck.push(StuckAt { why, offset, lane: id, member, failure, since });
         }
         let moved_at = lane.live.moved_at.max(self.live.took_over_at);
-        let quiet = moved_at + STALLED_AFTER <= self.now.steady && !group.config.paused;
+        let quiet = moved_at + STALLED_AFTER <= self.now.steady && !group.config.paused && !lane.live.is_waiting;
         if let Some(lease) = lane.lease.filter(|_| quiet)
             && let Some((offset, entry)) =
                 self.with_holder(id)?.filter(|(_, entry)| entry.traits.stored_at + STALLED_AFTER <= self.now.time)
@@ -299,15 +338,17 @@ impl Turn<'_> {
     }
 
     fn describe_stuck(&self, StuckAt { why, offset, lane, member, failure, since }: StuckAt) -> Stuck {
-        let message = self.log.read(lane.queue, offset).ok().map(|(_, stored)| stored.message);
+        let stored = self.log.read(lane.queue, offset).ok();
+        let message = stored.as_ref().map(|(_, stored)| &stored.message);
         let short = |text: &str| text[..text.floor_char_boundary(limits::KEY_BYTES)].to_owned();
         Stuck {
             why,
             topic: self.state.topics[&lane.queue.topic].config.name.clone(),
             queue: lane.queue.number,
             offset,
-            key: message.as_ref().and_then(|message| message.key()).map(short),
-            message_id: message.as_ref().and_then(|message| message.id()).map(short),
+            key: message.and_then(|message| message.key()).map(short),
+            slot: stored.as_ref().and_then(|(stamp, _)| stamp.traits.key.whole_slot()),
+            message_id: message.and_then(|message| message.id()).map(short),
             member: member.and_then(|member| Some(self.state.groups[&lane.group].members.get(&member)?.name.clone())),
             attempts: failure.as_ref().map_or(0, |failure| failure.attempts),
             last_error: failure.map(|failure| failure.error),

@@ -15,12 +15,12 @@ const SECOND: Millis = 1_000;
 /// The same delays as RocketMQ's default levels.
 pub const DEFAULT_DELAY_LEVELS: &str = "1s,5s,10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m,10m,20m,30m,1h,2h";
 
-/// On a waiting copy: the topic and queue that it is for.
+/// On a waiting copy: the topic and slot that it is for.
 const TARGET: &str = "ORDERLY_TARGET";
 /// The most that one step moves.
 const RELEASE: Allowance = Allowance { messages: if cfg!(test) { 8 } else { 2_048 }, bytes: limits::MIB as u64 };
 
-/// The queue that a waiting copy is for.
+/// The slot that a waiting copy is for. Its queue is chosen when it falls due.
 pub(in crate::shard) fn target_of(copy: &Message) -> Option<QueueId> {
     let (topic, number) = copy.properties.get(TARGET)?.split_once('/')?;
     Some(QueueId { topic: TopicId(topic.parse().ok()?), number: number.parse().ok()? })
@@ -100,13 +100,13 @@ impl Turn<'_> {
         let (target, due_text) = (target_text(target), due.to_string());
         let properties = message.properties.with(&[(TARGET, &target), (properties::DUE, &due_text)]);
         let topic = self.state.topic_ids.get(names::DELAY_TOPIC).copied().unwrap_or_else(|| {
-            let placement = Placement(vec![Span { shard: self.state.shard, queues: limits::DELAY_LEVELS as u16 }]);
+            let placement = Placement(vec![Span { shard: self.state.shard, slots: limits::DELAY_LEVELS as u16 }]);
             self.create_topic(TopicConfig { placement, ..TopicConfig::new(names::DELAY_TOPIC, 1) })
         });
         let (levels, left) = (&self.live.settings.delay_levels, due.saturating_sub(self.now.time));
         let number = levels.partition_point(|&level| level <= left).saturating_sub(1) as u16;
         let copy = Message { properties, ..message.clone() };
-        (number, self.store_with(QueueId { topic, number }, &copy, &Facts::of(&copy), fingerprint))
+        (number, self.store_with(QueueId { topic, number }, &copy, &Facts::of(&copy), fingerprint).1)
     }
 
     /// Moves on some of the messages whose wait is over. Returns whether more may be due.
@@ -156,6 +156,7 @@ impl Turn<'_> {
         }
         let spent: Vec<_> =
             [TARGET, properties::DUE].into_iter().chain(properties::DELAYS).map(|name| (name, "")).collect();
-        self.store(target, &Message { properties: message.properties.with(&spent), ..message }, 0);
+        let message = Message { properties: message.properties.with(&spent), ..message };
+        self.store_with(target, &message, &Facts::of(&message), 0);
     }
 }

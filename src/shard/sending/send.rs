@@ -1,5 +1,7 @@
 //! Accepting messages: limits, resends, and each message's offset.
 
+use std::borrow::Cow;
+
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::resend::with_port;
@@ -7,9 +9,9 @@ use crate::{
     model::{
         Message, Millis, Offset, QueueId, QueueNumber, Refusal,
         RefusalKind::{Busy, Conflict, Full, OutOfSequence, Stale, Unsupported},
-        Stamp, TopicId, Traits, WhenFull, key_id, limits, lone_key, names, properties, tag_hash,
+        SlotId, SlotNumber, Stamp, TopicId, Traits, WhenFull, key_id, limits, lone_key, names, properties, tag_hash,
     },
-    shard::{Change, RESEND_WINDOW, Result, Sabotage, Turn},
+    shard::{Change, RESEND_WINDOW, Result, Sabotage, Turn, state::Topic},
     wire::native::{Send, SendNumber},
 };
 
@@ -59,18 +61,18 @@ impl<'a> Facts<'a> {
         facts
     }
 
-    /// A hash of the queue, the id and the content, by which a resend is found. 0 for a message without an id.
-    pub fn fingerprint(&self, queue: QueueId, message: &Message) -> u64 {
+    /// A hash of the slot, the id and the content, by which a resend is found. 0 for a message without an id.
+    pub fn fingerprint(&self, slot: SlotId, message: &Message) -> u64 {
         if self.id.is_empty() {
             return 0;
         }
-        let seed = xxh3_64(&message.body) ^ (u64::from(queue.topic.0) << 16 | u64::from(queue.number));
+        let seed = xxh3_64(&message.body) ^ (u64::from(slot.topic.0) << 16 | u64::from(slot.number));
         xxh3_64_with_seed(message.properties.encoded(), seed).max(1)
     }
 }
 
 pub(in crate::shard) struct Checked<'a> {
-    pub queue: QueueId,
+    pub slot: SlotId,
     pub message: &'a Message,
     pub facts: Facts<'a>,
     pub due: Option<Millis>,
@@ -79,6 +81,27 @@ pub(in crate::shard) struct Checked<'a> {
 /// Confirms a match of two fingerprints that cover the content.
 fn is_same(copy: &Message, message: &Message) -> bool {
     (&copy.body, copy.id()) == (&message.body, message.id())
+}
+
+/// A send's messages, each with its slot. A producer that began before the topic was widened still hashes over the old
+/// queues, so its keys are hashed again.
+fn in_present_slots<'s>(topic: &Topic, send: &'s Send) -> Result<Cow<'s, [(SlotNumber, Message)]>> {
+    let (slots, key_hash) = (topic.config.placement.slots(), topic.config.key_hash);
+    if send.placed_by == (slots, key_hash) {
+        return Ok((&send.messages).into());
+    }
+    let former = topic.table.as_ref().and_then(|table| table.widened).map(|(queues, _)| queues);
+    let Some(former) = former.filter(|former| send.placed_by == (*former, key_hash)) else {
+        return Err(Conflict.because(format!(
+            "topic {} was made anew with other queues or another keyHash, so its keys have moved; start a new producer",
+            topic.config.name
+        )));
+    };
+    let hashed_again = |(chosen, message): &(SlotNumber, Message)| {
+        let slot = message.key().and_then(|key| key_hash.queue(key, slots).ok());
+        (slot.filter(|slot| slot % former == *chosen).unwrap_or(*chosen), message.clone())
+    };
+    Ok(send.messages.iter().map(hashed_again).collect())
 }
 
 fn disk_is_full() -> Refusal {
@@ -94,7 +117,7 @@ impl Turn<'_> {
         &mut self,
         topic: &str,
         number: Option<SendNumber>,
-        messages: &[(QueueNumber, Message)],
+        messages: &[(SlotNumber, Message)],
     ) -> Result<Places> {
         let topic = self.check_send(topic, messages)?;
         let number = number.filter(|_| !self.live.settings.is_sabotaged(Sabotage::NoDedupe));
@@ -107,10 +130,10 @@ impl Turn<'_> {
         let mut places = Vec::with_capacity(all.len());
         let mut room_checked = false;
         // Resends are looked up before room is asked for, so that a full disk does not refuse what it has stored.
-        for (at, checked @ Checked { queue, message, facts, due }) in all.iter().enumerate() {
-            let fingerprint = if number.is_some() { 0 } else { facts.fingerprint(*queue, message) };
+        for (at, checked @ Checked { slot, message, facts, due }) in all.iter().enumerate() {
+            let fingerprint = if number.is_some() { 0 } else { facts.fingerprint(self.first_slot(*slot), message) };
             if let Some((stamp, _)) = self.latest_for(checked, fingerprint).filter(|(_, copy)| is_same(copy, message)) {
-                places.push(due.is_none().then_some((*queue, stamp.offset)));
+                places.push(due.is_none().then_some((stamp.queue, stamp.offset)));
                 continue;
             }
             self.log.check_postponed()?;
@@ -130,20 +153,26 @@ impl Turn<'_> {
     }
 
     pub fn send_request(&mut self, request: &Send) -> Result<Vec<Offset>> {
-        if let Some(config) = self.state.topic_ids.get(&request.topic).map(|id| &self.state.topics[id].config)
-            && !names::is_system_topic(&config.name)
-            && request.placed_by != (config.placement.queues(), config.key_hash)
-        {
-            return Err(Conflict.because(format!(
-                "topic {} was made anew with other queues or another keyHash, so its keys have moved; start a new producer",
-                config.name
-            )));
-        }
-        let places = self.send(&request.topic, request.number, &request.messages)?;
-        Ok(places.into_iter().map(|place| place.map_or(Send::DELAYED, |(_, offset)| offset)).collect())
+        let topic = self.state.topic_id(&request.topic).ok().filter(|_| !names::is_system_topic(&request.topic));
+        let topic = topic.map(|id| &*self.state.topics[&id]);
+        let is_elastic = topic.is_some_and(|topic| topic.table.is_some());
+        let messages = topic.map_or(Ok((&request.messages).into()), |topic| in_present_slots(topic, request))?;
+        let places = self.send(&request.topic, request.number, &messages)?;
+        let offsets = places.iter().map(|place| place.map_or(Send::DELAYED, |(_, offset)| offset));
+        let queues = places.iter().zip(&*messages).map(|(place, (slot, _))| match place {
+            Some((queue, _)) => queue.number.into(),
+            None => self.state.topics[&self.state.topic_ids[&request.topic]].queue_for(*slot).into(),
+        });
+        Ok(if is_elastic { offsets.chain(queues).collect() } else { offsets.collect() })
     }
 
-    pub(in crate::shard) fn check_send(&self, topic: &str, messages: &[(QueueNumber, Message)]) -> Result<TopicId> {
+    /// The number that a slot had before its topic was widened, so that a resend is matched across that step.
+    fn first_slot(&self, slot: SlotId) -> SlotId {
+        let widened = self.state.topics[&slot.topic].table.as_ref().and_then(|table| table.widened);
+        SlotId { number: widened.map_or(slot.number, |(queues, _)| slot.number % queues), ..slot }
+    }
+
+    pub(in crate::shard) fn check_send(&self, topic: &str, messages: &[(SlotNumber, Message)]) -> Result<TopicId> {
         Refusal::past_limit("messages in a send", messages.len(), limits::BATCH_MESSAGES)?;
         Refusal::past_limit(
             "bytes in a send",
@@ -159,14 +188,14 @@ impl Turn<'_> {
     pub(in crate::shard) fn check_each<'m>(
         &self,
         topic: TopicId,
-        messages: &'m [(QueueNumber, Message)],
+        messages: &'m [(SlotNumber, Message)],
     ) -> Result<Vec<Checked<'m>>> {
-        messages.iter().map(|(queue, message)| self.check(topic, *queue, message)).collect()
+        messages.iter().map(|(slot, message)| self.check(topic, *slot, message)).collect()
     }
 
-    fn check<'m>(&self, topic: TopicId, queue: QueueNumber, message: &'m Message) -> Result<Checked<'m>> {
+    fn check<'m>(&self, topic: TopicId, slot: SlotNumber, message: &'m Message) -> Result<Checked<'m>> {
         message.check()?;
-        let (queue, facts) = (self.state.queue_in(topic, queue)?, Facts::of(message));
+        let (slot, facts) = (self.state.slot_in(topic, slot)?, Facts::of(message));
         if let Some(what) = facts.unsupported {
             return Err(Unsupported.because(format!("OrderlyMQ does not support {what}; send a plain message")));
         }
@@ -174,7 +203,7 @@ impl Turn<'_> {
         if due.is_some() {
             self.check_delay_keeps_order(topic, &facts)?;
         }
-        Ok(Checked { queue, message, facts, due })
+        Ok(Checked { slot, message, facts, due })
     }
 
     /// The first offsets that this send got before, if it is a repeat.
@@ -211,13 +240,16 @@ impl Turn<'_> {
         &self,
         topic: TopicId,
         mut nexts: Vec<(QueueNumber, Offset)>,
-        messages: &[(QueueNumber, Message)],
+        messages: &[(SlotNumber, Message)],
     ) -> Places {
-        let place = |(number, message): &(QueueNumber, Message)| {
+        let (found, first) = (&self.state.topics[&topic], nexts.first().copied());
+        let place = |(slot, message): &(SlotNumber, Message)| {
             let delayed = Facts::of(message).asks_delay && !matches!(self.due_time(message), Ok(None));
-            let at = nexts.binary_search_by_key(number, |(queue, _)| *queue).ok().filter(|_| !delayed)?;
+            let first = first.filter(|(queue, _)| found.has(*queue) && found.has_slot(*slot) && !delayed)?;
+            let number = found.queue_then(*slot, first);
+            let at = nexts.binary_search_by_key(&number, |(queue, _)| *queue).ok()?;
             nexts[at].1 += 1;
-            Some((QueueId { topic, number: *number }, nexts[at].1 - 1))
+            Some((QueueId { topic, number }, nexts[at].1 - 1))
         };
         messages.iter().map(place).collect()
     }
@@ -246,12 +278,12 @@ impl Turn<'_> {
         })
     }
 
-    /// The latest message with this fingerprint, if it is where `checked` would go.
+    /// The latest message with this fingerprint, if it is where `checked` would go, or would have gone before a cut.
     pub(in crate::shard) fn latest_for(&self, checked: &Checked<'_>, fingerprint: u64) -> Option<(Stamp, Message)> {
         match checked.due {
             // A resend that names a time has less of its delay left, and so may belong to another level.
             Some(_) => self.latest(self.state.queues_of(names::DELAY_TOPIC), fingerprint),
-            None => self.latest([checked.queue], fingerprint),
+            None => self.latest(self.state.queues_of_slot(checked.slot), fingerprint),
         }
     }
 
@@ -292,14 +324,14 @@ impl Turn<'_> {
     /// Stores a message that the broker itself has made, unless `fingerprint` shows that it has done so before.
     pub(in crate::shard) fn store(&mut self, queue: QueueId, message: &Message, fingerprint: u64) -> Option<Offset> {
         let is_new = self.first_copy(queue, fingerprint, message).is_none();
-        is_new.then(|| self.store_with(queue, message, &Facts::of(message), fingerprint))
+        is_new.then(|| self.store_with(queue, message, &Facts::of(message), fingerprint).1)
     }
 
     /// Stores a message that a producer has sent.
     pub(in crate::shard) fn accept(&mut self, checked: &Checked<'_>, fingerprint: u64) -> Option<(QueueId, Offset)> {
-        let Checked { queue, message, facts, due } = checked;
-        let Some(due) = due else { return Some((*queue, self.store_with(*queue, message, facts, fingerprint))) };
-        self.store_delayed(*queue, message, *due, fingerprint);
+        let Checked { slot, message, facts, due } = checked;
+        let Some(due) = due else { return Some(self.store_with(*slot, message, facts, fingerprint)) };
+        self.store_delayed(*slot, message, *due, fingerprint);
         None
     }
 
@@ -310,25 +342,34 @@ impl Turn<'_> {
 
     pub(super) fn store_with(
         &mut self,
-        queue: QueueId,
+        slot: SlotId,
         message: &Message,
         facts: &Facts<'_>,
         fingerprint: u64,
-    ) -> Offset {
+    ) -> (QueueId, Offset) {
         let stored_at = self.store_time();
         self.changes += 1;
         self.live.version.flow += 1;
-        let topic = self.state.topic_mut(queue.topic);
-        let offset = topic.queue_mut(queue.number).end;
+        let topic = self.state.topic_mut(slot.topic);
+        let queue = QueueId { number: topic.queue_for(slot.number), ..slot };
+        let (offset, id) = (topic.queue_mut(queue.number).end, key_id(facts.key));
         let is_lone = facts.unordered && facts.key.is_empty() && !names::is_system_topic(&topic.config.name);
-        let key = if is_lone { lone_key(offset) } else { key_id(facts.key) };
-        let traits = Traits { stored_at, key, tag: tag_hash(facts.tag), fingerprint };
-        let stamp = Stamp { queue, offset, traits };
+        let names_slots = topic.table.as_ref().is_some_and(|table| table.names_slots());
+        let key = match () {
+            () if is_lone => lone_key(offset),
+            () if names_slots => id.in_slot(slot.number),
+            () => id,
+        };
+        let stamp = Stamp { queue, offset, traits: Traits { stored_at, key, tag: tag_hash(facts.tag), fingerprint } };
         topic.live.count(usize::from(queue.number - topic.first));
+        if topic.table.is_some() {
+            topic.live.count_slot(usize::from(slot.number - topic.first));
+        }
         if !facts.key.is_empty() {
-            topic.live.count_key(traits.key, facts.key, queue.number, self.live.version.flow);
-            if let Some(other) = self.live.routes_seen.swap(traits.key, queue) {
-                topic.live.note_split(traits.key, facts.key, [other, queue.number]);
+            let home = if names_slots { slot } else { queue };
+            topic.live.count_key(id, facts.key, queue.number, self.live.version.flow);
+            if let Some(other) = self.live.routes_seen.swap(id, home) {
+                topic.live.note_split(id, facts.key, [other, home.number]);
             }
         }
         let size = self.log.append(&stamp, message);
@@ -337,6 +378,6 @@ impl Turn<'_> {
         if fingerprint != 0 {
             self.resends.insert(fingerprint, queue, offset);
         }
-        offset
+        (queue, offset)
     }
 }

@@ -7,7 +7,7 @@ use super::{
     lane::{Hold, Lane, LaneId, Phase},
 };
 use crate::{
-    model::{GroupConfig, Millis, TopicConfig, TopicId, limits},
+    model::{GroupConfig, Millis, ShardNumber, TopicConfig, TopicId, limits},
     shard::{Change, stock::Lapse},
 };
 
@@ -103,7 +103,21 @@ impl State {
             Change::RetryDelayed { group, level, offset } => {
                 self.group_mut(group).delayed_retries.insert(level, offset);
             }
+            Change::Cut { topic, moves, at } => self.edit_topic(topic, |topic, _| topic.cut(&moves, at)),
+            Change::CutForgotten(topic) => {
+                self.edit_topic(topic, |topic, _| topic.table.iter_mut().for_each(|table| table.forget_cut()))
+            }
+            Change::Listed { topic, queues, at } => {
+                self.edit_topic(topic, |topic, shard| topic.list(queues, shard, at))
+            }
         }
+    }
+
+    fn edit_topic(&mut self, id: TopicId, edit: impl FnOnce(&mut Topic, ShardNumber)) {
+        let topic = &mut **self.topics.get_mut(&id).expect("changes name topics that exist");
+        self.footprint -= topic.footprint();
+        edit(topic, self.shard);
+        self.footprint += topic.footprint();
     }
 
     fn edit_group<T>(&mut self, id: GroupId, edit: impl FnOnce(&mut Group) -> T) -> T {
@@ -125,9 +139,11 @@ impl State {
 
     fn put_topic(&mut self, id: TopicId, config: TopicConfig, at: Millis) {
         self.last_id = self.last_id.max(id.0);
-        if let Some(topic) = self.topics.get_mut(&id) {
-            topic.config = config;
-            return;
+        if config.elastic.is_some() {
+            self.elastic.insert(id);
+        }
+        if self.topics.contains_key(&id) {
+            return self.edit_topic(id, |topic, shard| topic.configure(config, shard, at));
         }
         self.topic_ids.insert(config.name.clone(), id);
         let topic = Topic::new(config, self.shard, at);
@@ -140,6 +156,7 @@ impl State {
         let name = &topic.config.name;
         self.footprint -= topic.footprint();
         self.topic_ids.remove(name);
+        self.elastic.remove(&id);
         // A new topic of this name may lie on other shards, which have yet to agree.
         for filters in self.filters.values_mut().filter(|filters| filters.contains_key(name)) {
             filters.entry(name.clone()).and_modify(|filter| *filter = GroupFilter::Proposed(filter.tags().clone()));

@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     model::{
-        FeatureLevel, GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, ShardAddress,
-        TopicConfig, TopicId,
+        FeatureLevel, GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, SLOTS_LEVEL,
+        ShardAddress, SlotNumber, TopicConfig, TopicId,
     },
     shard::stock::Lapse,
     wire::native::SendNumber,
@@ -125,12 +125,29 @@ pub enum Change {
     /// The shard's present time. It is logged only while the wall clock is behind, since the next leader would
     /// otherwise go back in time.
     Time(Millis),
+
+    /// Slots of an elastic topic go to other queues from here on. Both are counted from this shard's first.
+    Cut {
+        topic: TopicId,
+        moves: Vec<(SlotNumber, QueueNumber)>,
+        at: Millis,
+    },
+    /// No message from before the topic's oldest cut is left.
+    CutForgotten(TopicId),
+    /// The topic's route names this many queues for reading.
+    Listed {
+        topic: TopicId,
+        queues: QueueNumber,
+        at: Millis,
+    },
 }
 
 impl Change {
     /// The feature level from which it may be logged.
     pub fn level(&self) -> FeatureLevel {
         match self {
+            Self::Topic { config, .. } if config.elastic.is_some() => SLOTS_LEVEL,
+            Self::Cut { .. } | Self::CutForgotten(_) | Self::Listed { .. } => SLOTS_LEVEL,
             Self::Replicas(_)
             | Self::Shards(_)
             | Self::Topic { .. }
@@ -180,6 +197,8 @@ impl Change {
                 | Self::MemberGone { .. }
                 | Self::Assigned(..)
                 | Self::Level(_)
+                | Self::Cut { .. }
+                | Self::Listed { .. }
         )
     }
 
@@ -204,7 +223,10 @@ impl Change {
             | Self::InStep(..)
             | Self::Lapsed { .. }
             | Self::RetryDelayed { .. }
-            | Self::Time(_) => None,
+            | Self::Time(_)
+            | Self::Cut { .. }
+            | Self::CutForgotten(_)
+            | Self::Listed { .. } => None,
             Self::Group { id: group, .. }
             | Self::GroupDeleted(group)
             | Self::Mode { group, .. }

@@ -10,7 +10,7 @@ use super::{
     history::{Fate, Mark},
     lane::Lane,
 };
-use crate::model::{GroupConfig, QueueNumber, TagFilter};
+use crate::model::{GroupConfig, ShardNumber, TagFilter, TopicConfig};
 
 /// An open key with the longest error text.
 pub(in crate::shard) const KEY_BYTES: u64 = 3_328;
@@ -24,6 +24,12 @@ const ENTRY_BYTES: u64 = 64;
 const TOPIC_BYTES: u64 = 2_048;
 /// With its place in the index and in a checkpoint.
 const QUEUE_BYTES: u64 = 512;
+/// With its counts of sends.
+const SLOT_BYTES: u64 = 128;
+/// A slot's note of a queue that it has left.
+const STAY_BYTES: u64 = 64;
+/// A cut's note of one queue's end.
+const END_BYTES: u64 = 32;
 pub(in crate::shard) const GROUP_BYTES: u64 = 2_560;
 pub(in crate::shard) const MEMBER_BYTES: u64 = 2_048;
 
@@ -85,8 +91,13 @@ pub(in crate::shard) fn lane_bytes(filter: &TagFilter) -> u64 {
     LANE_BYTES + refilter_bytes(TagFilter::everything(), filter)
 }
 
-pub(in crate::shard) fn topic_bytes(queues: QueueNumber) -> u64 {
-    TOPIC_BYTES + u64::from(queues) * QUEUE_BYTES
+/// What a new topic would take on a shard.
+pub(in crate::shard) fn topic_bytes(config: &TopicConfig, shard: ShardNumber) -> u64 {
+    Topic::new(config.clone(), shard, 0).footprint().total()
+}
+
+pub(in crate::shard) fn cut_bytes(queues: usize, moves: usize) -> u64 {
+    queues as u64 * END_BYTES + moves as u64 * STAY_BYTES
 }
 
 pub(in crate::shard) fn config_bytes(config: &GroupConfig) -> u64 {
@@ -95,7 +106,14 @@ pub(in crate::shard) fn config_bytes(config: &GroupConfig) -> u64 {
 
 impl Topic {
     pub(super) fn footprint(&self) -> Footprint {
-        Footprint::of(topic_bytes(self.queues.len() as QueueNumber))
+        let table = self.table.iter().map(|table| {
+            let ends = table.cuts.iter().map(|cut| cut.ends.len()).sum();
+            table.slots.len() as u64 * SLOT_BYTES
+                + cut_bytes(ends, table.slots.iter().map(|slot| slot.earlier.len()).sum())
+        });
+        let ignored =
+            self.config.elastic.iter().flat_map(|elastic| &elastic.ignored_groups).map(|group| text_bytes(group));
+        Footprint::of(TOPIC_BYTES + self.queues.len() as u64 * QUEUE_BYTES + table.chain(ignored).sum::<u64>())
     }
 }
 

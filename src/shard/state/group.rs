@@ -15,7 +15,9 @@ use super::{
     shared::Shared,
 };
 use crate::{
-    model::{GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, TagFilter, Token},
+    model::{
+        GroupConfig, KeyId, MessageModel, Millis, Offset, Ordering, QueueId, QueueNumber, SlotId, TagFilter, Token,
+    },
     shard::{
         Steady,
         stock::{LiveStock, SILENCE_LIMIT, Stock},
@@ -86,6 +88,17 @@ pub(in crate::shard) struct LiveGroup {
     pub changed_by_record: u64,
     /// The hosts from which a client that is no member has asked for a member's queue, and until when that counts.
     pub unknown_callers: FxHashMap<IpAddr, Steady>,
+    pub recheck: Recheck,
+}
+
+/// Which of a group's keys that are behind others may have become free since the last look.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(in crate::shard) enum Recheck {
+    #[default]
+    All,
+    Slots(BTreeSet<SlotId>),
+    /// It has no such key.
+    Nothing,
 }
 
 /// Why a group's ordering or message model is not yet as its settings say.

@@ -54,12 +54,14 @@ pub(in crate::shard) enum Hold {
     /// Unparked while a member leased the queue. That member's acknowledgements must not cover it, so it
     /// becomes ready only when the lease ends.
     Redriven,
+    /// Its next message waits for another open key of its slot, or for its own key in a queue that the slot has left.
+    Behind,
 }
 
 impl Hold {
     /// Whether the key is kept even from a consumer that does its own retrying.
     pub fn is_set_aside(&self) -> bool {
-        matches!(self, Self::Parked | Self::Redriven)
+        matches!(self, Self::Parked | Self::Redriven | Self::Behind)
     }
 }
 
@@ -141,7 +143,10 @@ pub(in crate::shard) struct ByHold {
     pub exhausted: usize,
     pub parked: usize,
     pub redriven: usize,
+    pub behind: usize,
     pub pending: u64,
+    /// All of them. In an elastic topic this sorts them by slot.
+    pub keys: BTreeSet<KeyId>,
 }
 
 #[derive(Debug, Clone)]
@@ -154,6 +159,12 @@ pub(in crate::shard) struct LiveLane {
     pub moved_at: Steady,
     /// No ready key has an unsettled message below this, though its `from` may be lower.
     pub settled_through: Offset,
+    /// Nothing at all below this is unsettled. It is brought up to date only where a cut depends on it.
+    pub finished_below: Offset,
+    /// No message from before a cut that it has settled went out under a higher token.
+    pub cut_token: Token,
+    /// Whether its next message was last found to wait for another queue.
+    pub is_waiting: bool,
     /// Messages below this go out one at a time, so that a crash points to its cause.
     pub alone_until: Offset,
     /// Nothing goes out before this time, because the last read failed.
@@ -183,7 +194,9 @@ impl Empty for ByHold {
         exhausted: 0,
         parked: 0,
         redriven: 0,
+        behind: 0,
         pending: 0,
+        keys: BTreeSet::new(),
     };
 }
 
@@ -194,6 +207,9 @@ impl Empty for LiveLane {
         renewed_at: Steady::START,
         moved_at: Steady::START,
         settled_through: 0,
+        finished_below: 0,
+        cut_token: 0,
+        is_waiting: false,
         alone_until: 0,
         resting_until: Steady::START,
         next_of: Sparse::UNSET,
@@ -230,6 +246,11 @@ impl Lane {
 
     pub fn is_rewound(&self) -> bool {
         matches!(self.phase, Phase::Rewound { .. })
+    }
+
+    /// Whether a handler from before a reset may still be running.
+    pub fn is_draining(&self) -> bool {
+        self.is_rewound() && (self.lease.is_some() || !self.by_hold.out.is_empty())
     }
 
     pub fn is_unsettled(&self, key: KeyId, offset: Offset) -> bool {
@@ -313,9 +334,13 @@ impl Lane {
             if let Some(since) = self.by_hold.out.get_mut(&key) {
                 *since = out_since.unwrap_or(Steady::START);
             }
+            if old.is_none() {
+                self.by_hold.keys.insert(key);
+            }
             self.open.insert(key, new);
-        } else if !self.live.origins.is_empty() {
-            self.live.origins.remove(&key);
+        } else if old.is_some() {
+            self.by_hold.keys.remove(&key);
+            self.live.if_set().and_then(|live| live.origins.if_set()?.remove(&key));
         }
         old
     }
@@ -334,6 +359,7 @@ impl Lane {
             Hold::Exhausted => count(&mut by_hold.exhausted),
             Hold::Parked => count(&mut by_hold.parked),
             Hold::Redriven => count(&mut by_hold.redriven),
+            Hold::Behind => count(&mut by_hold.behind),
         }
     }
 
@@ -341,6 +367,7 @@ impl Lane {
         let (out_since, open) = (self.by_hold.out.get(&key).copied(), self.put_key(key, None));
         if wanted {
             self.again.insert((key, offset));
+            self.live.if_set().into_iter().for_each(|live| live.finished_below = 0);
         } else {
             self.again.remove(&(key, offset));
         }
@@ -395,7 +422,7 @@ impl Lane {
         }
         (self.cursor, self.again) = (cursor, Sparse::UNSET);
         if let Some(live) = self.live.if_set() {
-            (live.settled_through, live.alone_until) = (0, 0);
+            (live.settled_through, live.finished_below, live.alone_until) = (0, 0, 0);
         }
     }
 }

@@ -11,6 +11,7 @@ pub(super) mod group;
 pub(super) mod history;
 pub(super) mod lane;
 pub(super) mod shared;
+pub(super) mod slots;
 pub(super) mod sparse;
 pub(super) mod traffic;
 
@@ -27,6 +28,7 @@ use self::{
     group::{Group, GroupId},
     lane::{Lane, LaneId, LiveLane},
     shared::Shared,
+    slots::SlotTable,
     traffic::Traffic,
 };
 use super::stock::Lapse;
@@ -68,6 +70,8 @@ pub struct State {
     pub(super) lapses: Shared<BTreeMap<(String, String), Lapse>>,
     pub(super) topic_ids: Shared<BTreeMap<String, TopicId>>,
     pub(super) group_ids: Shared<BTreeMap<String, GroupId>>,
+    /// The topics that have a table of slots.
+    pub(super) elastic: Shared<BTreeSet<TopicId>>,
     /// For each topic's name, the groups that list it. A broadcasting member's own group is left out.
     pub(super) readers: Shared<FxHashMap<String, Shared<BTreeSet<GroupId>>>>,
     /// For each topic, the groups that have had a lane or an assignment in it. Some may have been deleted since.
@@ -80,9 +84,11 @@ pub struct State {
 pub(super) struct Topic {
     pub config: TopicConfig,
     pub created_at: Millis,
-    /// The number of the first queue on this shard.
+    /// The number of the first slot on this shard, and of the first queue.
     pub first: QueueNumber,
+    /// Every queue that it has had here.
     pub queues: Vec<Queue>,
+    pub table: Option<SlotTable>,
     pub bytes: u64,
     pub dropped: u64,
     pub live: Traffic,
@@ -108,9 +114,12 @@ pub(super) struct Producer {
 
 impl Topic {
     pub fn new(config: TopicConfig, shard: ShardNumber, created_at: Millis) -> Self {
-        let here = config.placement.on(shard);
-        let queues = vec![Queue::default(); here.len()];
-        Self { config, created_at, first: here.start, queues, bytes: 0, dropped: 0, live: Traffic::default() }
+        let (first, live) = (config.placement.on(shard).start, Traffic::default());
+        let queues = vec![Queue::default(); config.queues_on(shard).into()];
+        let mut topic =
+            Self { config: config.clone(), created_at, first, queues, table: None, bytes: 0, dropped: 0, live };
+        topic.configure(config, shard, created_at);
+        topic
     }
 
     pub fn queue_ids(&self, topic: TopicId) -> impl Iterator<Item = QueueId> + Clone + use<> {
@@ -137,6 +146,7 @@ impl State {
             self.topics.iter().map(|(id, topic)| (topic.config.name.clone(), *id)).collect(),
             self.groups.iter().map(|(id, group)| (group.config.name.clone(), *id)).collect(),
         );
+        *self.elastic = self.topics.iter().filter(|(_, topic)| topic.table.is_some()).map(|(id, _)| *id).collect();
         self.groups.values_mut().for_each(|group| group.restore());
         self.readers.clear();
         for (&id, group) in &self.groups.clone() {
@@ -155,7 +165,7 @@ impl State {
     pub fn check_derived(&self) {
         let mut restored = self.clone();
         restored.restore();
-        assert_eq!(self.footprint, restored.footprint);
+        assert_eq!((self.footprint, &*self.elastic), (restored.footprint, &*restored.elastic));
         for (id, group) in &self.groups {
             let restored = &restored.groups[id];
             assert_eq!((&group.busy, &group.leases, &group.taken), (&restored.busy, &restored.leases, &restored.taken));

@@ -1,7 +1,7 @@
 //! The leader's rough picture of recent sends: busy queues, hot keys, and keys sent to two queues.
 
 use crate::{
-    model::{KeyId, Millis, QueueId, QueueNumber},
+    model::{KeyId, Millis, QueueNumber, SlotId, SlotNumber},
     wire::report::{HotKey, SplitKey},
 };
 
@@ -18,6 +18,8 @@ const SPLIT_WINDOWS: u8 = 30;
 pub struct Traffic {
     /// By queue on this shard.
     sends: Vec<Sends>,
+    /// By slot on this shard, if the topic is elastic. Newer window first.
+    slots: Vec<[u64; 2]>,
     /// Misra-Gries counters: any key with more than one send in `COUNTERS` is among them.
     keys: Vec<Counter>,
     splits: Vec<(KeyId, SplitKey, u8)>,
@@ -54,6 +56,17 @@ impl Traffic {
         sends.total += 1;
     }
 
+    pub fn count_slot(&mut self, local_slot: usize) {
+        if self.slots.len() <= local_slot {
+            self.slots.resize(local_slot + 1, [0; 2]);
+        }
+        self.slots[local_slot][0] += 1;
+    }
+
+    pub fn recent_in_slot(&self, local_slot: usize) -> u64 {
+        self.slots.get(local_slot).map_or(0, |counts| counts[0] + counts[1])
+    }
+
     /// How many of a queue's messages this leader has stored.
     pub fn total(&self, local_queue: usize) -> u64 {
         self.sends.get(local_queue).map_or(0, |sends| sends.total)
@@ -65,7 +78,7 @@ impl Traffic {
             return;
         }
         if let Some(counter) = self.keys.iter_mut().find(|counter| counter.id == id) {
-            counter.counts[0] += 1;
+            (counter.queue, counter.counts[0]) = (queue, counter.counts[0] + 1);
         } else if self.keys.len() < COUNTERS {
             self.keys.push(Counter { id, key: text(key), queue, counts: [1, 0] });
         } else {
@@ -90,7 +103,7 @@ impl Traffic {
 
     pub fn rotate(&mut self) {
         let counts = self.sends.iter_mut().map(|sends| &mut sends.counts);
-        let counts = counts.chain(self.keys.iter_mut().map(|counter| &mut counter.counts));
+        let counts = counts.chain(&mut self.slots).chain(self.keys.iter_mut().map(|counter| &mut counter.counts));
         counts.for_each(|counts| *counts = [0, counts[0]]);
         self.keys.retain(|counter| counter.counts != [0; 2]);
         self.splits.retain_mut(|(_, _, left)| {
@@ -121,7 +134,7 @@ impl Traffic {
     }
 }
 
-/// The last queue of recently seen keys. A slot holds 48 bits of hash and a queue number.
+/// The last slot of recently seen keys. An entry holds 48 bits of hash and a slot's number.
 pub struct KeyRoutes(Vec<u64>);
 
 impl Default for KeyRoutes {
@@ -131,11 +144,11 @@ impl Default for KeyRoutes {
 }
 
 impl KeyRoutes {
-    /// The other queue that this key was last sent to, if any.
-    pub fn swap(&mut self, key: KeyId, queue: QueueId) -> Option<QueueNumber> {
-        let hash = key.0 ^ u64::from(queue.topic.0).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let (slot, new) = (hash as usize % self.0.len(), hash & !0xffff | u64::from(queue.number));
-        let old = std::mem::replace(&mut self.0[slot], new);
-        (old != new && old >> 16 == new >> 16).then_some(old as QueueNumber)
+    /// The other slot that this key was last sent to, if any.
+    pub fn swap(&mut self, key: KeyId, slot: SlotId) -> Option<SlotNumber> {
+        let hash = key.0 ^ u64::from(slot.topic.0).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let (at, new) = (hash as usize % self.0.len(), hash & !0xffff | u64::from(slot.number));
+        let old = std::mem::replace(&mut self.0[at], new);
+        (old != new && old >> 16 == new >> 16).then_some(old as SlotNumber)
     }
 }

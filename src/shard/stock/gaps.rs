@@ -2,14 +2,14 @@
 //! it ahead of the refused one, so it is refused too.
 //!
 //! A replica repeats the sends whose answers it has missed. One that was refused must then not be stored behind a later one
-//! of its queue that was not. Nor must one be stored whose key's earlier refusal did reach the client.
+//! of its slot that was not. Nor must one be stored whose key's earlier refusal did reach the client.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{
-    model::{Message, QueueNumber, RefusalKind::Busy, TopicId},
+    model::{Message, RefusalKind::Busy, SlotNumber, TopicId},
     shard::{Producer, Result, Turn, sending::send::Places},
 };
 
@@ -18,8 +18,8 @@ use crate::{
 pub struct Gaps {
     /// The keys for which a send was refused, each with its topic and producer group.
     refused_keys: FxHashSet<u64>,
-    /// The queues that hold a send which is about to be repeated.
-    stored_in: FxHashSet<(TopicId, QueueNumber)>,
+    /// The slots that hold a send which is about to be repeated.
+    stored_in: FxHashSet<(TopicId, SlotNumber)>,
     /// The requests that are about to be repeated, and must be refused unless they are stored already.
     barred: FxHashMap<i32, Bar>,
     /// The last of the sends that are being repeated, until it has been handled.
@@ -56,8 +56,8 @@ pub struct StockSend<'a> {
     pub producer: Producer<'a>,
     /// Its number on the connection.
     pub request: i32,
-    /// Each with its queue, counted from this shard's first.
-    pub messages: Vec<(QueueNumber, Message)>,
+    /// Each with its slot, counted from this shard's first.
+    pub messages: Vec<(SlotNumber, Message)>,
     /// The result of the checks that are too slow for a turn.
     pub checked: Result<()>,
 }
@@ -70,7 +70,7 @@ impl StockSend<'_> {
 
 /// The keys in which a send leaves a gap if it is refused, each hashed with its topic and producer group. A sender that
 /// hears no answer cannot mend a gap, so one-way sends have none.
-pub fn gap_keys(scope: (&str, &[u8]), one_way: bool, messages: &[(QueueNumber, Message)]) -> impl Iterator<Item = u64> {
+pub fn gap_keys(scope: (&str, &[u8]), one_way: bool, messages: &[(SlotNumber, Message)]) -> impl Iterator<Item = u64> {
     let keys = messages.iter().filter(move |_| !one_way).filter_map(|(_, message)| message.key());
     keys.map(move |key| BuildHasherDefault::<DefaultHasher>::default().hash_one((scope, key)))
 }
@@ -97,18 +97,18 @@ impl Turn<'_> {
             gaps.barred.insert(send.request, Bar::BehindRefusal);
         }
         let (Ok(topic), Ok(())) = (self.state.topic_id(send.topic), self.renumber(&mut send)) else { return };
-        let queue = (topic, send.messages[0].0);
+        let slot = (topic, send.messages[0].0);
         if self.is_stored(send.topic, &send.producer, &send.messages) {
-            gaps.stored_in.insert(queue);
-        } else if !self.is_postponed() && gaps.stored_in.contains(&queue) {
+            gaps.stored_in.insert(slot);
+        } else if !self.is_postponed() && gaps.stored_in.contains(&slot) {
             gaps.barred.entry(send.request).or_insert(Bar::Overtaken);
         }
     }
 
-    /// Counts the send's queues from the topic's first.
+    /// Counts the send's slots from the topic's first.
     fn renumber(&self, send: &mut StockSend<'_>) -> Result<()> {
         let first = self.state.first_queue(send.topic)?;
-        send.messages.iter_mut().for_each(|(queue, _)| *queue = first.saturating_add(*queue));
+        send.messages.iter_mut().for_each(|(slot, _)| *slot = first.saturating_add(*slot));
         Ok(())
     }
 }

@@ -80,7 +80,10 @@ impl Turn<'_> {
         }
         self.check_room_for_copies()?;
         self.log.read(id.queue, offset)?;
-        let is_follower = |later, entry: &_| unit_of(ordering, later, entry) == key && lane.is_unsettled(key, later);
+        let is_follower = |later, entry: &_| {
+            let other = unit_of(ordering, later, entry);
+            key.is_ordered_with(other) && lane.is_unsettled(other, later)
+        };
         let caches_followers = disposition == Disposition::Park
             && self.scan(id.queue, offset + 1..window.next, 256, |later, entry| !is_follower(later, entry))?
                 < window.next;
@@ -181,7 +184,9 @@ impl Turn<'_> {
         for id in self.state.queues_of(topic).map(|queue| LaneId { group, queue }).filter(is_held) {
             let allowance = Allowance { messages: CACHED_AT_MOST, bytes: limits::REPLY_BYTES as u64 };
             let picked = self.pick_deliverable(id, self.resume_at(id), TagFilter::everything(), allowance)?;
-            for (offset, _) in picked.messages.into_iter().filter(|(_, entry)| entry.traits.key == key) {
+            for (offset, _) in
+                picked.messages.into_iter().filter(|(_, entry)| entry.traits.key.without_slot() == key.without_slot())
+            {
                 let original = self.log.read(id.queue, offset)?.1.message;
                 if original.id() == copy.id() && original.plain_body().ok() == body {
                     matches.push((id, offset));

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{LiveStock, Reader, SILENCE_LIMIT, Stock, StockQueue, commits::CommitWanted, members::Link};
+use super::{LiveStock, Reader, SILENCE_LIMIT, Stock, StockQueue, commits::CommitWanted, members::Link, stalls::Stall};
 use crate::{
     model::{Millis, QueueId, Token},
     shard::{
@@ -40,6 +40,7 @@ pub(super) struct Tenure {
     /// Until this time a pull may come from the loop of an earlier tenure.
     pub strays_until: Steady,
     pub commit_wanted: CommitWanted,
+    pub stall: Option<Stall>,
     /// Unlocks that concern earlier tenures, and until when they are expected.
     late_unlocks: u32,
     late_unlocks_until: Steady,
@@ -59,7 +60,7 @@ impl Tenure {
     /// Returns whether the client may have had messages in the tenure.
     fn end(&mut self) -> bool {
         let pulled = std::mem::take(&mut self.pulled) != HasPulled::No;
-        self.retaken |= pulled;
+        (self.retaken, self.stall) = (self.retaken || pulled, None);
         pulled
     }
 }
@@ -164,6 +165,8 @@ impl Turn<'_> {
                 self.order_drop(id, member);
                 return Ok(false);
             }
+            // Whoever learns of a new queue first would take it, only to give it up again, and Go never unlocks.
+            None if self.is_unannounced(id.queue) => return Ok(false),
             None if lane.is_some_and(|lane| !lane.by_hold.out.is_empty()) => return Ok(false),
             None => {
                 self.begin_for(id, member)?;

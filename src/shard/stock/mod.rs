@@ -6,6 +6,7 @@
 
 mod admission;
 mod commits;
+mod cuts;
 mod dropping;
 mod gaps;
 mod give_up;
@@ -19,6 +20,7 @@ mod reader;
 mod seeks;
 mod send;
 mod shares;
+mod stalls;
 
 use std::{collections::BTreeMap, net::SocketAddr};
 

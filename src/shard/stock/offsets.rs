@@ -8,7 +8,7 @@ use crate::{
     shard::{
         Change, Result, Turn,
         state::{
-            group::MemberId,
+            group::{GroupId, MemberId},
             history::Fate,
             lane::{LaneId, Phase},
         },
@@ -42,6 +42,13 @@ impl Turn<'_> {
             || readers.all(|reader| self.state.groups[&reader].config.name == group)
     }
 
+    /// Whether a queue was added to its topic in the group's lifetime, so that the group must miss none of it.
+    fn is_added_later(&self, group: GroupId, queue: QueueId) -> bool {
+        let topic = &self.state.topics[&queue.topic];
+        let added_at = topic.table.as_ref().map(|table| table.added_at[usize::from(queue.number - topic.first)]);
+        added_at.is_some_and(|at| at >= self.state.groups[&group].created_at)
+    }
+
     /// Where a lane that is not begun begins. `None` leaves it to the client.
     fn stock_start(&self, group: &str, queue: QueueId, member: Option<MemberId>) -> Option<Start> {
         let id = self.state.group_id(group).ok();
@@ -50,6 +57,7 @@ impl Turn<'_> {
         match stock.map(|stock| (stock.start, stock.library.pulls)) {
             _ if self.is_retry_queue(queue) => Some(Start::Earliest),
             _ if declared.is_some() => declared,
+            _ if id.is_some_and(|id| self.is_added_later(id, queue)) => Some(Start::Earliest),
             Some((None, false)) => None,
             _ if self.is_young(group, queue) => Some(Start::Earliest),
             _ => stock?.start,
@@ -149,6 +157,8 @@ impl Turn<'_> {
         let reader = self.reader(id, member);
         if let Some(window) = reader.window() {
             self.settle_given(id, member, offset.min(window.next))?;
+            self.log.boundary();
+            self.watch_for_stall(id, member)?;
         }
         let is_out_of_step = match self.has_queue(id, member) {
             true => matches!(reader, Reader::Stale | Reader::Recalled { .. }),

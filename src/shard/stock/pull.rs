@@ -117,6 +117,7 @@ impl Turn<'_> {
 
     fn answer_pull(&mut self, pull: &mut Pull, caller: StockCaller) -> Result<Pulled> {
         let known = self.puller(pull, caller)?;
+        known.into_iter().for_each(|(group, _)| self.free_keys(group));
         self.check_admitted(&pull.group, caller.address)?;
         let Some((group, member)) = known else { return self.peek(pull, caller) };
         if self.link(group, member) == Link::Left {
@@ -355,7 +356,7 @@ impl Turn<'_> {
         let seeks = self.seeks(id, member);
         let topics = self.is_retry_queue(id.queue).then(|| self.served_topics(id.group, member));
         let from = if seeks { pull.offset } else { pull.offset.max(self.stock_resume_at(id)) };
-        let picked = self.pick(id.queue, from, allowance, |offset, entry| {
+        let mut picked = self.pick(id.queue, from, allowance, |offset, entry| {
             let key = unit_of(ordering, offset, entry);
             let is_due =
                 || lane.is_unsettled(key, offset) && lane.open.get(&key).is_none_or(|open| !open.hold.is_set_aside());
@@ -367,9 +368,13 @@ impl Turn<'_> {
                 && topics.as_ref().is_none_or(is_ours)
         })?;
         self.log.check_postponed()?;
+        if let Some(held) = pulled.token.and_then(|_| self.hold_back(id, &mut picked)) {
+            self.keep_waiting(id, member, held)?;
+        }
+        let lane = self.state.lane(id);
         // This answer leaves out parked or settled messages. If those changes were lost with this leader, the member's
         // commits would settle messages that it never got, so the answer waits for the log.
-        self.effects.awaits_commit |= lane.by_hold.parked > 0 || from > pull.offset;
+        self.effects.awaits_commit |= lane.by_hold.parked + lane.by_hold.behind > 0 || from > pull.offset;
         self.effects.unfinished |= picked.next - from >= SCAN_BUDGET;
         self.set_reader(id, member, Reader::Reading(Window { next: window.next.max(picked.next), ..window }));
         Ok(Pulled { messages: picked.messages, next: picked.next, ..pulled })

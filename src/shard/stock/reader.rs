@@ -84,7 +84,7 @@ impl Turn<'_> {
     /// A queue's end when this leader took over. Earlier leaders can have delivered only the messages below it.
     fn inherited_end(&self, queue: QueueId) -> Offset {
         let topic = self.live.inherited_topics.get(&queue.topic);
-        topic.map_or(0, |topic| topic.queues[usize::from(queue.number - topic.first)].end)
+        topic.and_then(|topic| topic.queues.get(usize::from(queue.number - topic.first))).map_or(0, |queue| queue.end)
     }
 
     pub(super) fn set_reader(&mut self, id: LaneId, member: MemberId, reader: Reader) {
@@ -208,7 +208,7 @@ impl Turn<'_> {
             self.ready_redriven(id);
         } else if lane.by_hold.redriven > 0 {
             self.fetch_freed_keys(id);
-        } else if self.tenure(id, holder).commit_wanted == CommitWanted::Soon {
+        } else if self.tenure(id, holder).commit_wanted == CommitWanted::Soon || self.owes_commit_at_cut(id, holder) {
             self.ask_for_commit(id, holder);
         } else {
             self.timed_work(|turn| turn.pass_long_gap(id, holder));

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::{
-    model::{Message, Millis, Offset, QueueId, QueueNumber, Stamp, TopicId},
+    model::{Message, Millis, Offset, QueueId, SlotNumber, Stamp, TopicId},
     shard::{
         Result, Turn,
         sending::{
@@ -46,9 +46,9 @@ impl Identity {
 type Copies = Vec<((QueueId, Offset), Attempt)>;
 
 fn is_copy(copy: &Message, checked: &Checked<'_>) -> bool {
-    let Checked { message, queue, due, .. } = checked;
+    let Checked { message, slot, due, .. } = checked;
     (copy.flag, copy.system_flag, &copy.body) == (message.flag, message.system_flag, &message.body)
-        && if due.is_some() { delay::waits_as(copy, *queue, message) } else { copy.properties == message.properties }
+        && if due.is_some() { delay::waits_as(copy, *slot, message) } else { copy.properties == message.properties }
 }
 
 impl Turn<'_> {
@@ -58,7 +58,7 @@ impl Turn<'_> {
         &mut self,
         topic: &str,
         producer: &Producer<'_>,
-        messages: &[(QueueNumber, Message)],
+        messages: &[(SlotNumber, Message)],
         allowed: Result<()>,
     ) -> Result<Places> {
         let topic = self.check_send(topic, messages)?;
@@ -81,7 +81,7 @@ impl Turn<'_> {
     }
 
     /// Whether a send would be dropped as a retry.
-    pub(super) fn is_stored(&self, topic: &str, producer: &Producer<'_>, messages: &[(QueueNumber, Message)]) -> bool {
+    pub(super) fn is_stored(&self, topic: &str, producer: &Producer<'_>, messages: &[(SlotNumber, Message)]) -> bool {
         let Ok(topic) = self.check_send(topic, messages) else { return false };
         let identity = Identity::new(topic, producer);
         self.check_each(topic, messages).is_ok_and(|checked| self.find_copies(producer, identity, &checked).is_some())
@@ -111,7 +111,10 @@ impl Turn<'_> {
             // A batch can hold one message object twice, and one copy must not stand in for both.
             let before = found.iter().rfind(|((queue, _), _)| *queue == stamp.queue);
             let last = self.last_attempt(&stamp, &copy);
+            let topic = &self.state.topics[&stamp.queue.topic];
+            let slot = topic.slot_of(stamp.traits.key, (stamp.queue.number, stamp.offset));
             if before.is_some_and(|(before, _)| *before >= place)
+                || slot.is_some_and(|slot| slot != checked.slot.number)
                 || !is_copy(&copy, checked)
                 || !self.live.senders.can_be_retry(producer, &last, &repeat)
                 || !self.live.senders.can_note_retries()

@@ -40,11 +40,12 @@ impl Turn<'_> {
     fn peers(&mut self, id: GroupId, address: SocketAddr) -> Vec<String> {
         let group = &self.state.groups[&id];
         let asker = group.stock_ids.get(&address).copied();
+        let stands_alone = asker.is_some_and(|asker| self.may_differ_in_routes(id, asker));
         let takes_part = |&(&member, found): &(&MemberId, &Member)| {
             self.is_listed(id, member)
                 // A member that is shut out is still in its own list, so that it can show by a lock that it is orderly
                 // after all.
-                && (Some(member) == asker || !self.is_shut_out(id, member))
+                && (Some(member) == asker || !(stands_alone || self.is_shut_out(id, member)))
                 && asker.is_none_or(|asker| same_topics(&group.members[&asker], found))
         };
         let listed = group.members.iter().filter(takes_part);
@@ -57,6 +58,14 @@ impl Turn<'_> {
             ids.retain(|listed| *listed != self.stock_of(id, asker).client_id);
         }
         ids
+    }
+
+    /// Members that share out different numbers of queues would leave some to nobody. So until all have a new route, each
+    /// orderly one is told that it is alone. It then keeps what it holds, and the locks keep it from the rest.
+    fn may_differ_in_routes(&self, id: GroupId, member: MemberId) -> bool {
+        let mut topics = self.state.groups[&id].members[&member].subscriptions.keys();
+        self.stock_of(id, member).orderly
+            && topics.any(|topic| self.state.topic_ids.get(topic).is_some_and(|topic| self.is_route_new(*topic)))
     }
 
     fn is_listed(&self, id: GroupId, member: MemberId) -> bool {
@@ -103,7 +112,7 @@ impl Turn<'_> {
         }
     }
 
-    pub(super) fn rebalance(&mut self, group: GroupId) {
+    pub(in crate::shard) fn rebalance(&mut self, group: GroupId) {
         if self.state.groups[&group].stock_ids.len() > TOLD_AT_ONCE {
             self.state.group_mut(group).live.owes_rebalance = true;
         } else {

@@ -8,6 +8,7 @@ mod memory;
 mod model;
 mod pop_consumers;
 mod sends;
+mod slots;
 mod wide_groups;
 
 use std::{cell::Cell, collections::BTreeMap, net::SocketAddr, ops::Range};

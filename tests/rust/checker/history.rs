@@ -9,6 +9,8 @@ pub type Time = Duration;
 pub struct History {
     /// Whether the unit of order is the key and not the queue.
     pub by_key: bool,
+    /// Whether a key may move to another queue.
+    pub is_elastic: bool,
     /// The least that is left of a lease when a handler starts.
     pub lease_margin: Duration,
     /// When an operator first asked to move the group back.

@@ -36,6 +36,7 @@ pub fn check(history: &History) -> Vec<Violation> {
     judge.storage();
     judge.gaps();
     judge.deliveries();
+    judge.moved_keys();
     judge.holders();
     judge.progress();
     judge.violations
@@ -88,7 +89,7 @@ impl<'a> Judge<'a> {
                 self.find(Fault::StoredTwice, format!("{id:?} at {first:?} and {place:?}"));
             } else if let Some(later) = latest.insert((id.producer, place.queue), id).filter(|later| *later > id) {
                 self.find(Fault::Misplaced, format!("{id:?} at {place:?} is behind {later:?}"));
-            } else if *homes.entry(&send.key).or_insert(place.queue) != place.queue {
+            } else if *homes.entry(&send.key).or_insert(place.queue) != place.queue && !self.history.is_elastic {
                 self.find(Fault::Misplaced, format!("key {} is in two queues", send.key));
             }
         }
@@ -122,6 +123,33 @@ impl<'a> Judge<'a> {
                 predecessors[&handling.place].filter(|id| !self.done_by(*id, handling.started))
             {
                 self.find(Fault::Overtaken, format!("{handling:?} started before {earlier:?} was done"));
+            }
+        }
+    }
+
+    /// Across queues, only a producer's own order says which of a key's messages comes first.
+    fn moved_keys(&mut self) {
+        let places: BTreeMap<_, _> = self.stored().map(|(place, id)| (id, place)).collect();
+        let (mut latest, mut predecessors, mut first_tokens) = (HashMap::new(), HashMap::new(), HashMap::new());
+        for (id, place) in places.iter().filter(|(id, _)| self.sends.contains_key(id)) {
+            let earlier = latest.insert((id.producer, &self.sends[id].key), *id);
+            predecessors
+                .extend(earlier.filter(|earlier| places[earlier].queue != place.queue).map(|earlier| (*id, earlier)));
+        }
+        for handling in
+            self.history.handlings.iter().filter(|handling| self.first_done.get(&handling.id) == Some(&handling.ended))
+        {
+            first_tokens.insert(handling.id, handling.token);
+        }
+        for handling in &self.history.handlings {
+            let Some(&earlier) = predecessors.get(&handling.id) else { continue };
+            let is_replayed = |other: &Handling| other.id == earlier && other.started > handling.started;
+            if !self.done_by(earlier, handling.started) {
+                self.find(Fault::Overtaken, format!("{handling:?} started before {earlier:?} was done in its queue"));
+            } else if handling.token < first_tokens[&earlier] {
+                self.find(Fault::TwoHolders, format!("{handling:?} has a lower token than {earlier:?} had"));
+            } else if self.history.reset_at.is_none() && self.history.handlings.iter().any(is_replayed) {
+                self.find(Fault::Overtaken, format!("{earlier:?} came again in its queue after {handling:?}"));
             }
         }
     }

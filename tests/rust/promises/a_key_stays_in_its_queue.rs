@@ -17,7 +17,7 @@ async fn two_shards() -> [Shard; 2] {
     for shard in &shards {
         shard.link().request(&request, PATIENCE).await.unwrap();
     }
-    let placement = Placement(vec![Span { shard: 0, queues: 2 }, Span { shard: 1, queues: 2 }]);
+    let placement = Placement(vec![Span { shard: 0, slots: 2 }, Span { shard: 1, slots: 2 }]);
     let admin = shards[0].admin();
     admin.declare_topic(TopicConfig { placement, ..TopicConfig::new(TOPIC, 4) }).await.unwrap();
     admin.declare_group(group()).await.unwrap();
@@ -68,7 +68,7 @@ async fn a_topic_keeps_its_number_of_queues() {
     let shard = Shard::lone(2, group()).await;
     let refusal = shard.admin().declare_topic(TopicConfig::new(TOPIC, 5)).await.unwrap_err();
     assert!(refusal.to_string().contains("queues"), "{refusal}");
-    assert_eq!(shard.admin().route(TOPIC).await.unwrap().placement.queues(), 2);
+    assert_eq!(shard.admin().route(TOPIC).await.unwrap().placement.slots(), 2);
 }
 
 #[tokio::test]
@@ -87,7 +87,7 @@ async fn a_consumer_follows_a_topic_that_is_made_again_on_another_shard() {
     let [east, _west] = &two_shards().await;
     let remake = async |shard| {
         east.admin().delete_topic(TOPIC).await.unwrap();
-        let placement = Placement(vec![Span { shard, queues: 1 }]);
+        let placement = Placement(vec![Span { shard, slots: 1 }]);
         east.admin().declare_topic(TopicConfig { placement, ..TopicConfig::new(TOPIC, 1) }).await.unwrap();
     };
     remake(0).await;

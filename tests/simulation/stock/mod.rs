@@ -24,7 +24,7 @@ use crate::{
     chance::{any, one_in},
     checker, clock,
     notebook::id_in,
-    plan::{PARCELS, Plan, QUEUES_PER_SHARD},
+    plan::{PARCELS, Plan},
     world::World,
 };
 
@@ -97,11 +97,6 @@ impl Consumer {
 }
 
 impl Plan {
-    fn queues_of(&self, topic: &'static str) -> Vec<Queue> {
-        let numbers = (0..self.queues()).filter(|number| topic != RETRIES || number % QUEUES_PER_SHARD == 0);
-        numbers.map(|number| Queue { topic, shard: (number / QUEUES_PER_SHARD).into(), number }).collect()
-    }
-
     fn shards_of(&self, _topic: &str) -> Vec<usize> {
         (0..self.shards).collect()
     }

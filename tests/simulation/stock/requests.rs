@@ -12,7 +12,7 @@ use orderlymq::{
 use serde_json::{Value, json};
 
 use super::{Delivery, Kind, Queue, RETRIES, StockClient, endpoint::PATIENCE};
-use crate::plan::{PARCELS, QUEUES_PER_SHARD, SHIPPING};
+use crate::plan::{PARCELS, SHIPPING, SLOTS_PER_SHARD};
 
 pub struct Fetched {
     pub deliveries: Vec<Delivery>,
@@ -22,11 +22,11 @@ pub struct Fetched {
 
 impl Queue {
     fn fields(self) -> Fields {
-        fields!["consumerGroup" => SHIPPING, "topic" => self.topic, "queueId" => self.number % QUEUES_PER_SHARD]
+        fields!["consumerGroup" => SHIPPING, "topic" => self.topic, "queueId" => self.number % SLOTS_PER_SHARD]
     }
 
     fn json(self) -> Value {
-        json!({"brokerName": format!("shard-{:03}", self.shard), "topic": self.topic, "queueId": self.number % QUEUES_PER_SHARD})
+        json!({"brokerName": format!("shard-{:03}", self.shard), "topic": self.topic, "queueId": self.number % SLOTS_PER_SHARD})
     }
 }
 
@@ -45,6 +45,17 @@ impl StockClient {
 
     async fn succeed(&self, shard: usize, patience: u64, frame: Frame) -> Option<Frame> {
         self.net.request(shard, patience, frame).await.filter(|reply| reply.code == status::SUCCESS)
+    }
+
+    pub async fn route(&self, topic: &'static str) -> Option<Vec<Queue>> {
+        let request = self.frame(code::ROUTE, fields!["topic" => topic], "");
+        let route = body(&self.succeed(fastrand::usize(..self.net.world.plan.shards), PATIENCE, request).await?);
+        // The route lists the last shard first.
+        let counts = route["queueDatas"].as_array()?.iter().rev().map(|shard| shard["readQueueNums"].as_u64().unwrap());
+        let queues = |(shard, count): (usize, u64)| {
+            (0..count as u16).map(move |local| Queue { topic, shard, number: shard as u16 * SLOTS_PER_SHARD + local })
+        };
+        Some(counts.enumerate().flat_map(queues).collect())
     }
 
     pub async fn heartbeat(&self) {
@@ -117,7 +128,7 @@ impl StockClient {
 
     pub async fn pull(&self, queue: Queue, offset: Offset, commit: Option<Offset>) -> Option<Fetched> {
         let fields = fields![
-            "consumerGroup" => SHIPPING, "topic" => queue.topic, "queueId" => queue.number % QUEUES_PER_SHARD,
+            "consumerGroup" => SHIPPING, "topic" => queue.topic, "queueId" => queue.number % SLOTS_PER_SHARD,
             "queueOffset" => offset, "maxMsgNums" => self.batch, "sysFlag" => 2 | u8::from(commit.is_some()),
             "commitOffset" => commit.unwrap_or(0), "suspendTimeoutMillis" => if self.kind == Kind::Go { 20_000 } else { 15_000 },
         ];

@@ -50,10 +50,6 @@ fn group_report(turn: &Turn<'_>, group: &str) -> Option<GroupReport> {
     turn.describe(&Describe { topics: Some(Vec::new()), groups: Some(vec![group.into()]) }).groups.pop()
 }
 
-fn queues_here(turn: &Turn<'_>, topic: &str) -> Result<std::ops::Range<QueueNumber>> {
-    Ok(turn.state().route(topic)?.placement.on(turn.state().shard))
-}
-
 /// A body whose `offsetTable` is keyed by queues. That is not legal JSON, but it is what Java reads.
 fn offset_table(
     turn: &Turn<'_>,
@@ -82,9 +78,12 @@ fn update_topic(turn: &mut Turn<'_>, fields: &Fields, managed: bool) -> Result<R
     if fields.number("readQueueNums") != Ok(queues) || fields.number("perm") != Ok(routes::READ_AND_WRITE) {
         return Err(Unsupported.because("every queue is both read and written; give -r and -w alike, and no -p"));
     }
-    let placement = Placement(vec![Span { shard: turn.state().shard, queues }]);
+    let placement = Placement(vec![Span { shard: turn.state().shard, slots: queues }]);
     let config = match topic_report(turn, name) {
-        Some(known) if known.config.placement.queues() == queues => return Ok(Reply::default()),
+        Some(known) if known.slots.is_some() => {
+            return Err(Unsupported.because(format!("topic {name} has slots; change spec.queues in its manifest")));
+        }
+        Some(known) if known.config.queues() == queues => return Ok(Reply::default()),
         // The rules refuse this, and say why.
         Some(known) => TopicConfig { placement, ..known.config },
         None if managed || turn.state().shards().len() > 1 => return Err(undeclared(name, queues)),
@@ -105,9 +104,10 @@ fn queue_order(turn: &Turn<'_>, fields: &Fields) -> Result<Reply> {
 }
 
 fn topic_config(turn: &Turn<'_>, topic: &str) -> Result<Reply> {
-    let queues = queues_here(turn, topic)?.len();
+    let (route, shard) = (turn.state().route(topic)?, turn.state().shard);
+    let (read, write) = (route.listed_on(shard), route.placement.on(shard).len());
     Ok(Reply::json(&json!({
-        "topicName": topic, "readQueueNums": queues, "writeQueueNums": queues, "perm": routes::READ_AND_WRITE,
+        "topicName": topic, "readQueueNums": read, "writeQueueNums": write, "perm": routes::READ_AND_WRITE,
         "topicFilterType": "SINGLE_TAG", "topicSysFlag": 0, "order": true, "attributes": {},
     })))
 }
@@ -117,7 +117,7 @@ fn topic_status(turn: &Turn<'_>, topic: &str) -> Result<Reply> {
         let [start, end, stored_at] = extent(turn, topic, queue, None)?;
         Ok((topic.into(), queue, json!({"minOffset": start, "maxOffset": end, "lastUpdateTimestamp": stored_at})))
     };
-    offset_table(turn, queues_here(turn, topic)?.map(row))
+    offset_table(turn, turn.state().queue_numbers(topic)?.map(row))
 }
 
 fn groups_of_topic(turn: &Turn<'_>, topic: &str) -> Result<Reply> {
@@ -203,7 +203,7 @@ fn query(call: &mut Call<'_>) -> Result<()> {
         ..Query::default()
     };
     call.later(async move {
-        let queues = leadership.ask(|turn| queues_here(turn, &query.topic)).await?;
+        let queues = leadership.ask(|turn| turn.state().queue_numbers(&query.topic)).await?;
         let (mut records, mut count) = (Vec::new(), 0);
         for (number, queue) in (0..).zip(queues) {
             let mut next = Some(0);

@@ -28,19 +28,18 @@ fn broker(state: &State, shard: ShardNumber, ours: &str) -> Value {
     json!({"cluster": CLUSTER, "brokerName": broker_name(shard), "brokerAddrs": {"0": given.as_deref().unwrap_or(ours)}})
 }
 
-/// The order in which a selector sees a topic's queues.
+/// The order in which a selector sees a topic's slots, which it takes for queues.
 pub fn queue_order(placement: &Placement) -> String {
-    let counts: Vec<_> =
-        placement.0.iter().map(|span| format!("{}:{}", broker_name(span.shard), span.queues)).collect();
+    let counts: Vec<_> = placement.0.iter().map(|span| format!("{}:{}", broker_name(span.shard), span.slots)).collect();
     counts.join(";")
 }
 
 fn route(state: &State, topic: &str, ours: &str) -> Result<Value> {
-    let placement = state.route(topic)?.placement;
-    let spans = &placement.0;
+    let found = state.route(topic)?;
+    let spans = &found.placement.0;
     let queues = |span: &Span| {
         json!({
-            "brokerName": broker_name(span.shard), "readQueueNums": span.queues, "writeQueueNums": span.queues,
+            "brokerName": broker_name(span.shard), "readQueueNums": found.listed_on(span.shard), "writeQueueNums": span.slots,
             "perm": READ_AND_WRITE, "topicSysFlag": 0,
         })
     };
@@ -51,7 +50,7 @@ fn route(state: &State, topic: &str, ours: &str) -> Result<Value> {
         "filterServerTable": {},
     });
     if spans.len() > 1 {
-        route["orderTopicConf"] = queue_order(&placement).into();
+        route["orderTopicConf"] = queue_order(&found.placement).into();
     }
     Ok(route)
 }

@@ -136,13 +136,15 @@ pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
     let sending = &mut call.session.stock.sending;
     let decide = |turn: &mut Turn<'_>| {
         sending.begin(turn, address);
-        (turn.stock_send_without_gap(send, &mut sending.gaps), turn.store_time(), turn.skew())
+        let first = turn.state().first_queue(send.topic).unwrap_or(0);
+        let stored = turn.stock_send_without_gap(send, &mut sending.gaps);
+        (stored.map(|places| (places, first)), turn.store_time(), turn.skew())
     };
     call.session.fetch = call.session.leadership.decide(decide, move |(stored, taken_at, skew)| {
         if skew.to_shard(leadership.broker().wall_clock()) >= taken_at + SLOW_ANSWER {
             leadership.tell(|turn| turn.answered_slowly(taken_at));
         }
-        let reply = stored.map(|places| {
+        let reply = stored.map(|(places, first)| {
             let position = |(queue, offset)| leadership.position_of(queue, offset);
             let ids = std::fmt::from_fn(|out| {
                 places.iter().enumerate().try_for_each(|(at, place)| {
@@ -150,7 +152,7 @@ pub(super) fn send(call: &mut Call<'_>) -> Result<()> {
                     offset_id(host, place.and_then(position).unwrap_or(0)).fmt(out)
                 })
             });
-            let offset = places[0].map_or(0, |(_, offset)| offset);
+            let (number, offset) = places[0].map_or((number, 0), |(queue, offset)| (queue.number - first, offset));
             Reply::of(fields!["msgId" => ids, "queueId" => number, "queueOffset" => offset])
         });
         respond(responder, code, reply);

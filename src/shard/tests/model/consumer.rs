@@ -100,6 +100,7 @@ impl Consumer {
         trace!("{} starts #{number} from turn {}", self.name, delivery.turn);
         world.reference.borrow_mut().started(&reader, delivery);
         let hangs = !world.calm.get() && one_in(60);
+        world.reference.borrow_mut().has_hung |= hangs;
         self.net.process.troubled.set(self.net.process.troubled.get() || (hangs && self.kind == Kind::Pop));
         sleep(fastrand::u64(if hangs { 20_000..45_000 } else { 1..world.plan.handler_time })).await;
         let succeeded = world.calm.get() || !(world.poisoned.borrow().contains(&number) || one_in(12));

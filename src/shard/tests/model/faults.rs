@@ -6,6 +6,7 @@ use super::{
     super::*,
     TOPICS, World,
     consumer::{Consumer, Kind, Release},
+    plan::Slots,
     tasks::*,
 };
 use Fault::*;
@@ -33,6 +34,8 @@ enum Fault {
     Assign,
     FixHandler,
     Look,
+    Resize,
+    MoveSlot,
 }
 
 const FAULTS: [Fault; 17] = [
@@ -70,7 +73,13 @@ impl World {
             self.consumers.borrow_mut().push(self.start(Release { topics, ..release }));
         }
         // Each seed leaves some faults out, so that the others come close together.
-        let faults: Vec<_> = FAULTS.into_iter().filter(|fault| *fault == Look || !one_in(3)).collect();
+        let mut faults: Vec<_> = FAULTS.into_iter().filter(|fault| *fault == Look || !one_in(3)).collect();
+        if self.plan.slots != Slots::None {
+            faults.extend([Resize, Resize, MoveSlot, MoveSlot, MoveSlot, MoveSlot]);
+        }
+        if self.plan.slots != Slots::None && self.shards.len() > 1 {
+            spawn(self.clone().keep_listing());
+        }
         let (until, pace) = (fastrand::u64(FAULTS_FOR), any(&[3_000, 8_000, 15_000]));
         spawn(self.clone().keep_sending());
         while now() < until {
@@ -165,6 +174,8 @@ impl World {
                 sleep(length.min(40_000)).await;
                 intruder.shut_down().await;
             }),
+            Resize => self.resize().await,
+            MoveSlot => self.move_slot(shard).await,
             Assign => self.assign(&victim.name).await,
             FixHandler => self.poisoned.borrow_mut().retain(|_| one_in(2)),
             _ => self.look_everywhere(),

@@ -6,13 +6,15 @@ use super::{
     super::*,
     TOPICS, World,
     broker::Session,
-    reference::{Command, number_of},
+    reference::{Command, SLOT, number_of},
     stock::Queue,
     tasks::*,
 };
 use crate::{
     model::{Language, RefusalKind::Conflict, ShardAddress, Start, TagFilter, names},
-    wire::admin::{Assign, Assignment, DeleteGroup, DeleteTopic, Reset, Resolution, ResolveDeadLetters, Skip},
+    wire::admin::{
+        Assign, Assignment, DeleteGroup, DeleteTopic, ListQueues, Reset, Resolution, ResolveDeadLetters, Skip,
+    },
 };
 
 /// The last stands for a message without a key.
@@ -29,8 +31,57 @@ impl World {
         self.insider().request(shard, 60_000, serve).await.expect("a shard has a leader within a minute")
     }
 
+    fn queues_of(&self, topic: &'static str) -> Vec<Queue> {
+        let on_shard = |shard: usize| {
+            let numbers = self.shards[shard].borrow().leader.state.queue_numbers(topic).unwrap_or_default();
+            numbers.map(move |number| Queue { topic, shard, number })
+        };
+        (0..self.shards.len()).flat_map(on_shard).collect()
+    }
+
     fn any_queue(&self) -> Queue {
-        any(&self.plan.queues_of(any(&[TOPICS[0], TOPICS[0], TOPICS[1]])))
+        any(&self.queues_of(any(&[TOPICS[0], TOPICS[0], TOPICS[1]])))
+    }
+
+    pub async fn resize(self: &Rc<Self>) {
+        let config = self.plan.resized(fastrand::u16(1..=6));
+        trace!("resize to {} queues", config.queues());
+        for shard in 0..self.shards.len() {
+            let config = config.clone();
+            let declare = move |turn: &mut Turn<'_>, _: &World| {
+                turn.declare_topic(DeclareTopic { config: config.clone(), replacing: None })
+            };
+            self.command(shard, declare).await.unwrap();
+        }
+    }
+
+    /// Moves a slot as balancing might, whatever the groups are doing.
+    pub async fn move_slot(self: &Rc<Self>, shard: usize) {
+        let cut = |turn: &mut Turn<'_>, _: &World| {
+            let topic = turn.state.topic_id(TOPICS[0])?;
+            let Some(table) = &turn.state.topics[&topic].table else { return Ok(()) };
+            let (slot, to) = (fastrand::usize(..table.slots.len()), fastrand::u16(..table.in_use));
+            let from = table.slots[slot].queue;
+            if from != to && table.slots.iter().filter(|other| other.queue == from).count() > 1 {
+                turn.emit(Change::Cut { topic, moves: vec![(slot as u16, to)], at: turn.now.time });
+            }
+            Ok(())
+        };
+        self.command(shard, cut).await.unwrap();
+    }
+
+    /// Keeps the shards' routes alike, as the controller does.
+    pub async fn keep_listing(self: Rc<Self>) {
+        loop {
+            sleep(2_000).await;
+            let to_list = |shard| self.turn(shard, |turn| turn.slots_report(turn.state.topic_id(TOPICS[0]).ok()?)).0;
+            let leaders = (0..self.shards.len()).map(|shard| self.has_leader(shard).then(|| to_list(shard)).flatten());
+            let Some(reports) = leaders.collect::<Option<Vec<_>>>() else { continue };
+            let queues = reports.iter().map(|report| report.to_list).max().unwrap();
+            for shard in 0..self.shards.len() {
+                self.turn(shard, |turn| turn.list_queues(&ListQueues { topic: TOPICS[0].into(), queues }).unwrap());
+            }
+        }
     }
 
     pub async fn set_up(self: &Rc<Self>) {
@@ -100,18 +151,29 @@ impl World {
     }
 
     pub fn send(self: &Rc<Self>, count: usize) {
-        let queue = self.any_queue();
-        for _ in (0..count).filter(|_| self.has_leader(queue.shard)) {
+        let topic = any(&[TOPICS[0], TOPICS[0], TOPICS[1]]);
+        let shard = any(&self.plan.shards_of(topic));
+        let Ok(route) = self.shards[shard].borrow().leader.state.route(topic) else { return };
+        let mut slot = fastrand::u16(route.placement.on(shard as u16));
+        for _ in (0..count).filter(|_| self.has_leader(shard)) {
+            if route.listed.is_some() && one_in(3) {
+                slot = fastrand::u16(route.placement.on(shard as u16));
+            }
             let number = self.next_number();
             if one_in(10) {
                 self.poisoned.borrow_mut().insert(number);
             }
             // An application that reuses a message object sends one id many times.
-            let pairs =
-                [(properties::KEY, any(&KEYS)), (properties::TAG, any(&TAGS)), (properties::ID, any(&["1", "2"]))];
+            let (id, slot_text) = (any(&["1", "2"]), slot.to_string());
+            let pairs = [
+                (properties::KEY, any(&KEYS)),
+                (properties::TAG, any(&TAGS)),
+                (properties::ID, id),
+                (SLOT, &slot_text),
+            ];
             let properties = Properties::from_pairs(pairs.into_iter().filter(|(_, value)| !value.is_empty())).unwrap();
             let message = Message { body: number.to_string().into(), properties, ..Message::default() };
-            self.turn(queue.shard, |turn| drop(turn.send(queue.topic, None, &[(queue.number, message)])));
+            self.turn(shard, |turn| drop(turn.send(topic, None, &[(slot, message)])));
         }
     }
 
@@ -240,6 +302,6 @@ impl World {
     }
 
     pub fn look_everywhere(self: &Rc<Self>) {
-        TOPICS.into_iter().flat_map(|topic| self.plan.queues_of(topic)).for_each(|queue| self.look(queue));
+        TOPICS.into_iter().flat_map(|topic| self.queues_of(topic)).for_each(|queue| self.look(queue));
     }
 }

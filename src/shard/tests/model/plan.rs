@@ -1,10 +1,20 @@
 //! What stays the same throughout a seed.
 
-use super::{super::*, LEASE, RETRIES, TOPICS, consumer::Kind, stock::Queue, tasks::*};
-use crate::model::{OnExhausted, Ordering, Placement, RetryPolicy, Span};
+use super::{super::*, LEASE, TOPICS, consumer::Kind, tasks::*};
+use crate::model::{OnExhausted, Ordering, Placement, QueueNumber, RetryPolicy, Span};
+
+/// What kind of topic the first one is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Slots {
+    None,
+    FromTheStart,
+    /// It gains them with its first change of queues.
+    Later,
+}
 
 #[derive(Debug)]
 pub struct Plan {
+    pub slots: Slots,
     pub shards: usize,
     placements: [Placement; 2],
     pub keeps_order: bool,
@@ -21,8 +31,10 @@ impl Plan {
     pub fn draw() -> Self {
         use Kind::*;
         let (shards, keeps_order) = (fastrand::usize(1..=2), !one_in(3));
-        let span = |shard, most| Span { shard: shard as u16, queues: fastrand::u16(1..=most) };
-        let orders = (0..shards).map(|shard| span(shard, if shards == 1 { 3 } else { 1 })).collect();
+        let span = |shard, most| Span { shard: shard as u16, slots: fastrand::u16(1..=most) };
+        let slots = any(&[Slots::None, Slots::None, Slots::FromTheStart, Slots::FromTheStart, Slots::Later]);
+        let most = if shards == 1 || slots != Slots::None { 3 } else { 1 };
+        let orders = (0..shards).map(|shard| span(shard, most)).collect();
         let kinds = any::<&[Kind]>(&[
             &[Java4],
             &[Java5],
@@ -35,6 +47,7 @@ impl Plan {
         let declared = !one_in(3) || (!keeps_order && kinds.contains(&Session));
         let policies = [OnExhausted::ParkKey, OnExhausted::ParkKey, OnExhausted::DeadLetter, OnExhausted::Block];
         Self {
+            slots,
             shards,
             placements: [Placement(orders), Placement(vec![span(shards - 1, 1)])],
             keeps_order,
@@ -48,8 +61,20 @@ impl Plan {
     }
 
     pub fn topic(&self, name: &str) -> TopicConfig {
+        if name == TOPICS[0] && self.slots == Slots::FromTheStart {
+            return self.resized(self.placements[0].slots());
+        }
         let placement = self.placements[usize::from(name != TOPICS[0])].clone();
         TopicConfig { placement, retention: self.retention, ..TopicConfig::new(name, 1) }
+    }
+
+    /// The first topic with slots, and as near to this many queues as it can have.
+    pub fn resized(&self, queues: QueueNumber) -> TopicConfig {
+        let factor = if self.shards == 1 { 2 } else { 1 };
+        let placement =
+            Placement(self.placements[0].0.iter().map(|span| Span { slots: span.slots * factor, ..*span }).collect());
+        let config = TopicConfig::with_slots(TOPICS[0], 1, queues.clamp(self.shards as u16, placement.slots()));
+        TopicConfig { placement, retention: self.retention, ..config }
     }
 
     pub fn group(&self) -> GroupConfig {
@@ -64,16 +89,6 @@ impl Plan {
             lease: LEASE,
             ..GroupConfig::new(GROUP, TOPICS)
         }
-    }
-
-    pub fn queues_of(&self, topic: &'static str) -> Vec<Queue> {
-        if topic == RETRIES {
-            return (0..self.shards).map(|shard| Queue { topic, shard, number: shard as u16 }).collect();
-        }
-        let ranges = self.placements[usize::from(topic != TOPICS[0])].ranges();
-        ranges
-            .flat_map(|(shard, numbers)| numbers.map(move |number| Queue { topic, shard: shard.into(), number }))
-            .collect()
     }
 
     pub fn shards_of(&self, topic: &str) -> Vec<usize> {

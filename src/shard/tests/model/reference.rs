@@ -15,6 +15,9 @@ use crate::{
     wire::admin::{Found, Passed, Resolution, Standing},
 };
 
+/// A property that says which slot a message was sent to.
+pub const SLOT: &str = "slot";
+
 pub enum Command {
     /// Each queue, with its start and the first offset that is to be delivered.
     Reset(Vec<(QueueId, Offset, Offset)>),
@@ -47,6 +50,8 @@ struct Fate {
     due_since: u64,
     /// The turn of the latest delivery on which a handler has succeeded.
     handled: u64,
+    /// The token under which a handler last started on it.
+    token: Token,
     successes: u32,
     failed: bool,
     redriven: bool,
@@ -65,6 +70,11 @@ struct Sent {
     queue: QueueId,
     offset: Offset,
     key: KeyId,
+    /// As its producer gave them.
+    slot: u16,
+    key_text: Option<String>,
+    /// How many queues the topic had, unless slots were in use when it was stored.
+    fixed_queues: Option<u16>,
     tag: String,
     /// By the group's filter as it was before the latest entry.
     excluded: bool,
@@ -76,11 +86,15 @@ pub struct Reference {
     pub keeps_order: bool,
     /// Whether the group has members whose silence costs a message an attempt.
     pub counts_crashes: bool,
+    /// Whether a handler has hung, so that a stock listener may be stuck on any message.
+    pub has_hung: bool,
     messages: BTreeMap<u64, Sent>,
     /// The pending dead letters: shard, offset, key and message.
     letters: Vec<(usize, Offset, KeyId, u64)>,
     /// The highest token under which a handler has started on each key.
     tokens: FxHashMap<(usize, QueueId, KeyId), Token>,
+    /// For each shard, the last turn that has asked for messages anew.
+    rewound: [u64; 2],
     /// For each shard, the last turn that took work from its holder without waiting for it.
     seized: [u64; 2],
     /// For each shard, the last turn that deleted a topic or the group.
@@ -106,6 +120,16 @@ impl Fate {
 }
 
 impl Sent {
+    /// Whether `later` must wait for it.
+    fn precedes(&self, later: &Self) -> bool {
+        let is_same_key = self.key_text == later.key_text;
+        (self.shard, self.queue.topic) == (later.shard, later.queue.topic)
+            && match self.fixed_queues {
+                Some(queues) => self.slot % queues == later.slot % queues && is_same_key,
+                None => self.slot == later.slot && (is_same_key || self.key_text.is_none() || later.key_text.is_none()),
+            }
+    }
+
     /// Whether the group's progress has passed it, and whether it is parked.
     fn progress(&self, group: Option<&Group>) -> Option<(bool, bool)> {
         let (group, lane) = (group?, group?.lanes.get(&self.queue)?);
@@ -143,14 +167,20 @@ impl Reference {
             "{name} starts #{number} after a later holder has started on its key"
         );
         *highest = token.max(*highest);
-        for (earlier, other) in self.messages.range(..number) {
-            let may_pass = (other.shard, other.queue, other.key) != (sent.shard, sent.queue, sent.key)
-                || other.fate.settled
-                || other.fate.is_handled()
+        for (earlier, other) in self.messages.range(..number).filter(|(_, other)| other.precedes(sent)) {
+            // What is handled and not settled can come again, and in another queue nothing would then follow it.
+            let may_pass = other.fate.settled
+                || (other.fate.is_handled() && other.queue == sent.queue)
                 || other.fate.due_since > delivery.turn
                 || !reader.filter.wants(Some(&other.tag));
-            assert!(may_pass, "{name} starts #{number} before #{earlier} of the same key: {other:?}");
+            assert!(may_pass, "{name} starts #{number} before #{earlier}, which precedes it: {other:?}");
+            let is_stale = delivery.turn < self.seized[sent.shard].max(self.rewound[sent.shard]);
+            assert!(
+                other.queue == sent.queue || other.fate.token <= token || is_stale,
+                "{name} starts #{number} under a lower token than #{earlier} had: {other:?}"
+            );
         }
+        self.messages.get_mut(&number).unwrap().fate.token = token;
     }
 
     pub fn ended(&mut self, delivery: &Delivery, succeeded: bool) {
@@ -175,6 +205,9 @@ impl Reference {
                 }
             }
         }
+        if let Some(Command::Reset(_) | Command::Resolve(_)) = entry.command {
+            self.rewound[shard] = entry.turn;
+        }
         if let Some(Command::Reset(queues)) = &entry.command {
             queues.iter().for_each(|queue| self.reset(shard, *queue, entry.turn, state));
         }
@@ -189,9 +222,15 @@ impl Reference {
         if !names::is_system_topic(topic) {
             let excluded = !state.filter(GROUP, topic).wants(message.tag());
             let (topic, tag) = (topic.into(), message.tag().unwrap().into());
+            let (slot, key_text) = (message.properties.parsed(SLOT).unwrap(), message.key().map(Into::into));
+            let found = &state.topics[&queue.topic];
+            let widened = found.table.as_ref().and_then(|table| table.widened);
+            let fixed_queues = (!found.table.as_ref().is_some_and(|table| table.names_slots()))
+                .then(|| widened.map_or(found.config.queues(), |(queues, _)| queues));
+            let (key, fate) = (traits.key, Fate::default());
             self.messages.insert(
                 number,
-                Sent { shard, topic, queue, offset, key: traits.key, tag, excluded, fate: Fate::default() },
+                Sent { shard, topic, queue, offset, key, slot, key_text, fixed_queues, tag, excluded, fate },
             );
             return;
         }
@@ -214,7 +253,9 @@ impl Reference {
         let is_orphan = !self.keeps_order && !config.topics.contains(&sent.topic);
         let excluded = is_orphan || !state.filter(GROUP, &sent.topic).wants(Some(&sent.tag));
         assert!(
-            skipped || excluded || (policy != OnExhausted::Block && (sent.fate.failed || self.counts_crashes)),
+            skipped
+                || excluded
+                || (policy != OnExhausted::Block && (sent.fate.failed || self.counts_crashes || self.has_hung)),
             "#{number} became a dead letter for no reason: {sent:?}"
         );
         sent.fate.replaced |=

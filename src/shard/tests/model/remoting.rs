@@ -37,6 +37,16 @@ async fn agree(session: &Session) -> Option<bool> {
 }
 
 impl StockClient {
+    pub async fn route(&self, topic: &'static str) -> Option<Vec<Queue>> {
+        let world = &self.net.world;
+        let route =
+            world.shards[fastrand::usize(..world.shards.len())].borrow().log.committed.follower.route(topic).ok()?;
+        let listed = |(shard, slots): (u16, Range<u16>)| {
+            slots.take(route.listed_on(shard).into()).map(move |number| Queue { topic, shard: shard.into(), number })
+        };
+        Some(route.placement.ranges().flat_map(listed).collect())
+    }
+
     pub async fn heartbeat(&self) {
         for shard in 0..self.net.world.shards.len() {
             let (client_id, library, start) = (self.name.clone(), self.library, self.start);

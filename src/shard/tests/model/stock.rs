@@ -37,6 +37,7 @@ pub struct StockClient {
     /// Go hands messages back on connections of their own.
     pub side_door: Option<Endpoint>,
     pub feeds: RefCell<BTreeMap<Queue, Rc<Feed>>>,
+    routes: RefCell<BTreeMap<&'static str, Vec<Queue>>>,
     pub offsets: RefCell<BTreeMap<Queue, Offset>>,
     /// The queues on which an orderly listener is running.
     pub busy: RefCell<BTreeSet<Queue>>,
@@ -60,7 +61,7 @@ impl StockClient {
             _ => (Language::Go, 317),
         };
         let net = &consumer.net;
-        let (feeds, offsets, busy, latest) = Default::default();
+        let (feeds, routes, offsets, busy, latest) = Default::default();
         let client = Rc::new(Self {
             consumer: consumer.clone(),
             library: Library { language, version, pulls: false },
@@ -69,10 +70,12 @@ impl StockClient {
             batch: any(&[2, 32]),
             side_door: (consumer.kind == Kind::Go).then(|| net.another()),
             feeds,
+            routes,
             offsets,
             busy,
             latest,
         });
+        net.spawn(client.clone().keep_routes());
         net.spawn(client.clone().keep_beating());
         net.spawn(client.clone().keep_balancing());
         net.spawn(client.clone().keep_committing());
@@ -82,6 +85,21 @@ impl StockClient {
         }
         if client.kind == Kind::Java5 {
             net.spawn(client.greet_new_connections());
+        }
+    }
+
+    async fn keep_routes(self: Rc<Self>) {
+        loop {
+            for topic in self.release.topics.iter().copied().chain([RETRIES]) {
+                self.update_route(topic).await;
+            }
+            sleep(30_000).await;
+        }
+    }
+
+    async fn update_route(&self, topic: &'static str) {
+        if let Some(queues) = self.route(topic).await {
+            self.routes.borrow_mut().insert(topic, queues);
         }
     }
 
@@ -193,7 +211,10 @@ impl StockClient {
         let plan = &self.net.world.plan;
         let Some(mut peers) = self.peers(any(&plan.shards_of(topic))).await else { return true };
         peers.sort_unstable();
-        let queues = plan.queues_of(topic);
+        if !self.routes.borrow().contains_key(topic) {
+            self.update_route(topic).await;
+        }
+        let queues = self.routes.borrow().get(topic).cloned().unwrap_or_default();
         let share = peers.iter().position(|peer| *peer == self.name).map_or(&[][..], |rank| {
             let edge = |rank: usize| rank * (queues.len() / peers.len()) + rank.min(queues.len() % peers.len());
             &queues[edge(rank)..edge(rank + 1)]
