@@ -85,20 +85,30 @@ class Broker(ExitStack):
         latency = {"p99": figures["latencyMillis"]["p99"]} if "latencyMillis" in figures else {}
         return {"rate": figures["perSecond"], "cpu": cpu, **latency}
 
-    def java(self, jars: str, *arguments: str):
-        """Starts a `Load`, and returns the function that asks it to send or consume."""
+    def converse(self, jars: str, *arguments: str):
+        """Starts a Java program, and returns the function that gives it a line and returns the figures of its answer."""
         command = ["java", "-Xms1g", "-Xmx1g", "-XX:+UseParallelGC", f"-Duser.home={self.folder}"]
         load = self.spawn(
             [*command, "-cp", f"{BUILT}:{jars}", *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
 
-        def ask(work: str, topic: str, messages: int) -> dict[str, float]:
-            before = self.cpu_seconds()
-            print(work, topic, messages, file=load.stdin, flush=True)
+        def ask(*words) -> list[float]:
+            print(*words, file=load.stdin, flush=True)
             for line in load.stdout:
                 if line.startswith("result "):
-                    return {"rate": float(line.split()[1]), "cpu": (self.cpu_seconds() - before) / messages * 1e6}
+                    return list(map(float, line.split()[1:]))
             raise RuntimeError((self.folder / "output.log").read_text()[-3000:])
+
+        return ask
+
+    def java(self, jars: str, *arguments: str):
+        """Starts a `Load`, and returns the function that asks it to send or consume."""
+        load = self.converse(jars, *arguments)
+
+        def ask(work: str, topic: str, messages: int) -> dict[str, float]:
+            before = self.cpu_seconds()
+            [rate] = load(work, topic, messages)
+            return {"rate": rate, "cpu": (self.cpu_seconds() - before) / messages * 1e6}
 
         return ask
 
@@ -190,6 +200,12 @@ class RocketMQ(Broker):
         began, booted = ((self.folder / name).stat().st_mtime for name in ("broker0.pid", "broker0.log"))
         self.start_seconds = booted - began
         self.pids = [int((self.folder / f"broker{n}.pid").read_text()) for n in range(replicas)]
+
+    def mqadmin(self, line: str):
+        java = ["java", f"-Duser.home={self.folder}", "-cp", ROCKETMQ_JARS]
+        command = [*java, "org.apache.rocketmq.tools.command.MQAdminStartup", *line.split(), "-n", self.address]
+        if "success" not in (output := subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)):
+            raise RuntimeError(output)
 
 
 class Kafka(Broker):

@@ -9,9 +9,10 @@ import limits
 import machine
 import peers
 import report
+import scaling
 from results import Results
 
-SUITES = {suite.__name__.replace("_", "-"): suite for suite in peers.SUITES + alone.SUITES + limits.SUITES}
+SUITES = {suite.__name__.replace("_", "-"): suite for part in (peers, alone, scaling, limits) for suite in part.SUITES}
 
 
 def main():

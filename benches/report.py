@@ -16,6 +16,9 @@ UNITS = {
     "resident": " MiB",
     "elections": "",
     "sync": " ms",
+    "factor": "x",
+    "skew": "x",
+    "overtaken": "",
 }
 
 # Title, `work/broker/measure`, what it is set beside, and the factor by which ours should be better.
@@ -77,6 +80,22 @@ WIDE = [
     ("Rust consumer, backlog of ten million", "ten-million/ours/rate", None),
 ]
 
+SCALING = [
+    ("Java, 4 queues become 64: rate within 60 s", "grow/ours/rate", None),
+    ("The same, as a multiple of the rate before", "grow/ours/factor", 12),
+    ("The longest pause of a key", "grow/ours/seconds", 6),
+    ("Overtaken messages", "grow/ours/overtaken", None),
+    ("RocketMQ SYNC_FLUSH, the same edit: rate within 60 s", "grow/rocketmq/rate", None),
+    ("The longest pause of a key there", "grow/rocketmq/seconds", None),
+    ("Overtaken messages there", "grow/rocketmq/overtaken", None),
+    ("Rust, the same edit: longest time from send to handler", "grow-rust/ours/seconds", 0.2),
+    ("The busiest of 8 queues over their mean, before balancing", "unbalanced/ours/skew", None),
+    ("The same, 45 s after the load began", "balanced/ours/skew", 1.5),
+    ("Java selector sends, 8 queues without slots", "no-slots/ours/rate", None),
+    ("The same with 256 slots", "256-slots/ours/rate", (0.9, "no-slots/ours/rate")),
+    ("The same with 1,024 slots", "1024-slots/ours/rate", (0.9, "no-slots/ours/rate")),
+]
+
 LOADS = {
     "topics": "20,000 topics of 4 queues",
     "groups": "10,000 groups, each with a worker",
@@ -118,7 +137,7 @@ def cpu(saved: dict, name: str) -> str:
 
 
 def advantage(name: str, ours: float, theirs: float) -> float:
-    return ours / theirs if name.endswith("/rate") else theirs / ours
+    return ours / theirs if name.endswith(("/rate", "/factor")) else theirs / ours
 
 
 def judged(target: str, met: bool) -> str:
@@ -231,6 +250,7 @@ def write(saved: dict):
         "peers": peers_table(saved),
         "alone": own_table(saved, OWN),
         "wide": own_table(saved, WIDE),
+        "scaling": own_table(saved, SCALING),
         "protocols": protocols_table(saved),
         "commands": commands_table(saved),
         "limits": limits_table(saved),

@@ -144,8 +144,8 @@ spec:
             - message: balance needs slots; set those too
               rule: has(self.slots) || !has(self.balance) || !self.balance
             - message: queues cannot be changed in a Topic without slots, because keys would move to other queues and lose their order; first set slots to a multiple of queues
-              rule: has(self.slots) || self.queues == oldSelf.queues
-            - message: slots cannot be changed, because producers hash over them; change queues instead, or create a new Topic
+              rule: has(self.slots) || has(oldSelf.slots) || self.queues == oldSelf.queues
+            - message: slots cannot be changed or removed, because producers hash over them; keep them, and change queues instead
               rule: '!has(oldSelf.slots) || (has(self.slots) && self.slots == oldSelf.slots)'
             - message: slots that are added to a Topic must be a multiple of its present queues, and on several shards the same number, so that every key stays in its queue
               rule: 'has(oldSelf.slots) || !has(self.slots) || (self.shards == 1 ? self.slots % oldSelf.queues == 0 : self.slots == oldSelf.queues)'

@@ -15,7 +15,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 
 pub async fn run(client: Client) -> Result<(), Box<dyn std::error::Error>> {
     // On Kubernetes a Topic resource does this.
-    client.admin().declare_topic(TopicConfig::new("example-orders", 8)).await?;
+    client.admin().declare_topic(TopicConfig::with_slots("example-orders", 256, 8)).await?;
 
     let producer = client.producer("example-orders").start().await?;
     for step in ["create", "pay", "ship"] {

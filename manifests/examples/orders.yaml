@@ -4,7 +4,8 @@ kind: Topic
 metadata:
   name: orders
 spec:
-  queues: 8
+  slots: 256 # what producers hash over; fixed
+  queues: 8 # how many a group handles at once; can be changed while they run
 ---
 apiVersion: orderlymq.io/v1alpha1
 kind: ConsumerGroup

@@ -83,13 +83,13 @@ fn spec_rules() -> [serde_json::Value; 6] {
         rules::rule("!has(self.slots) || self.queues <= self.slots", "queues cannot be more than slots"),
         rules::rule("has(self.slots) || !has(self.balance) || !self.balance", "balance needs slots; set those too"),
         rules::rule(
-            "has(self.slots) || self.queues == oldSelf.queues",
+            "has(self.slots) || has(oldSelf.slots) || self.queues == oldSelf.queues",
             "queues cannot be changed in a Topic without slots, because keys would move to other queues and lose their \
              order; first set slots to a multiple of queues",
         ),
         rules::rule(
             "!has(oldSelf.slots) || (has(self.slots) && self.slots == oldSelf.slots)",
-            "slots cannot be changed, because producers hash over them; change queues instead, or create a new Topic",
+            "slots cannot be changed or removed, because producers hash over them; keep them, and change queues instead",
         ),
         rules::rule(
             "has(oldSelf.slots) || !has(self.slots) || \

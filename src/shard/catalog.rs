@@ -164,10 +164,12 @@ pub fn undeclared(name: &str, queues: QueueNumber) -> Refusal {
     let words: Vec<_> =
         name.split(|letter: char| !letter.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let resource = words.join("-").to_ascii_lowercase();
+    // Whoever asks for one queue wants one order over all messages.
+    let slots = if queues > 1 { format!("slots: {}, ", queues.max(256)) } else { String::new() };
     NoTopic.because(format!(
         "topic {name} is not declared; apply this manifest with `kubectl apply -f` or `orderly apply -f`: \
          {{apiVersion: orderlymq.io/v1alpha1, kind: Topic, metadata: {{name: \"{resource}\"}}, \
-         spec: {{topicName: \"{name}\", queues: {queues}}}}}"
+         spec: {{topicName: \"{name}\", {slots}queues: {queues}}}}}"
     ))
 }
 

@@ -2,7 +2,7 @@
 
 cache := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/orderlymq
 out := $(abspath ../../target/clients)
-jvm_drivers := java4 java5 spring java-grpc
+jvm_drivers := java4 java5 spring stream java-grpc
 
 .DELETE_ON_ERROR:
 .SECONDARY:
@@ -21,6 +21,7 @@ $(out)/%.classpath: drivers/java/pom.xml
 
 $(out)/java4.jar $(out)/java5.jar: drivers/java/RemotingDriver.java
 $(out)/spring.jar: drivers/java/RemotingDriver.java drivers/java/SpringDriver.java
+$(out)/stream.jar: drivers/java/StreamDriver.java
 $(out)/java-grpc.jar: drivers/java/GrpcDriver.java
 
 # The lints left out are about other people's jars.

@@ -22,7 +22,13 @@ PATIENCE = 150
 
 REMOTING = ["java4", "java5", "spring", "go"]
 GRPC = ["java-grpc", "python-grpc", "node-grpc", "go-grpc"]
-JAVA_MAINS = {"java4": "RemotingDriver", "java5": "RemotingDriver", "spring": "SpringDriver", "java-grpc": "GrpcDriver"}
+JAVA_MAINS = {
+    "java4": "RemotingDriver",
+    "java5": "RemotingDriver",
+    "spring": "SpringDriver",
+    "stream": "StreamDriver",
+    "java-grpc": "GrpcDriver",
+}
 
 
 class ClientError(Exception):

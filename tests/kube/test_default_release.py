@@ -4,6 +4,7 @@ import contextlib
 import json
 import subprocess
 import urllib.parse
+from functools import partial
 
 import pytest
 import yaml
@@ -26,9 +27,11 @@ from kube import (
     topic,
 )
 from manual import sample
+from native import RustConsumer
 from orders import assert_in_order, orders
+from resizing import Payments, grow_and_shrink
 from stock import Consumer, Producer, wait_for
-from traffic import RustConsumer, Traffic, stock_clients
+from traffic import Traffic, stock_clients
 
 REGISTRY = "registry.test"
 
@@ -86,11 +89,49 @@ def test_the_java_client_carries_ten_thousand_orders_in_order(release, tmp_path)
 def test_f11_o5_growing_a_topic_is_refused_at_apply_and_every_message_is_delivered(release):
     release.declare(topic("fixed", 2), group("from-latest", "fixed", startFrom="Latest"))
     release.send("fixed", ["k1", "k2"])
-    with pytest.raises(Failed, match=r"spec\.queues.*keys would move to other queues"):
+    with pytest.raises(Failed, match=r"keys would move to other queues.*slots"):
         release.apply(topic("fixed", 5))
     release.send("fixed", ["k3"])
     assert release.consume("fixed", "from-latest", 3) == ["k1", "k2", "k3"]
     assert release.status(TOPIC, "fixed")["queues"] == 2
+
+
+def test_spring_services_go_from_4_queues_to_64_to_16_by_kubectl_apply_through_a_leaders_death(release, tmp_path):
+    clients = ["spring", "stream"]
+    release.declare(*(each for name in clients for each in [topic(name, slots=256), group(name, name)]))
+
+    def connect(client, handler):
+        address, options = stock_clients(release, client, tmp_path)
+        producer = running.enter_context(Producer(client, address, client, **options)).ready()
+        consumer = running.enter_context(Consumer(client, address, client, client, handler=handler, **options))
+        return producer, consumer.ready()
+
+    def resize(queues):
+        release.apply(*(topic(name, queues, slots=256) for name in clients))
+        for name in clients:
+            release.wait_status(TOPIC, name, queues=queues)
+
+    def kill_leader():
+        for name in clients:
+            change = release.status(TOPIC, name)["change"]
+            assert (change["phase"], change["group"]) == ("Draining", name)
+        release.crash(release.wait_in_sync("spring"))
+
+    with contextlib.ExitStack() as running:
+        services = [running.enter_context(Payments(partial(connect, client))) for client in clients]
+        grow_and_shrink(services, resize, kill_leader)
+    for name, service in zip(clients, services, strict=True):
+        assert len({handling.queue for handling in service.consumers[0].handlings}) > 32
+        release.wait_event(name, "Resized")
+    release.wait_in_sync("spring")
+
+
+def test_slots_cannot_be_changed_or_taken_away(release):
+    release.declare(topic("slotted", 4, slots=16))
+    for spec in [{}, {"slots": 32}, {"queues": 17, "slots": 16}]:
+        with pytest.raises(Failed, match="slots"):
+            release.apply(topic("slotted", **spec))
+    release.declare(topic("slotted", 16, slots=16))
 
 
 def test_a_poison_message_shows_as_blocked_and_describe_says_how_to_clear_it(release):
@@ -211,7 +252,15 @@ def test_helm_test_and_the_commands_in_the_notes_work(release):
     assert "\ncreate\n" in run(*INSIDE, "bash", "-euc", "\n".join(commands))
 
 
-def test_every_query_of_the_dashboard_returns_data_from_prometheus(release, tmp_path):
+def test_the_dashboard_s_queries_and_the_autoscaler_s_work_on_prometheus(release, tmp_path):
+    [trigger] = yaml.safe_load(sample("docs/scaling.md", "ScaledObject"))["spec"]["triggers"]
+    workable = trigger["metadata"]["query"].replace("billing", "scaled")
+    release.declare(topic("scaled", slots=16), group("scaled", "scaled"))
+    release.send("scaled", ["pay", "ship"], key="parked")
+    [message] = release.post("/v1/groups/scaled/receive", {"topic": "scaled"})["messages"]
+    release.post("/v1/groups/scaled/settle", {"outcomes": [{"receipt": message["receipt"], "outcome": "giveUp"}]})
+    release.send("scaled", ["create", "pay", "ship"], key="free")
+    assert release.post("/v1/groups/scaled/receive", {"topic": "scaled", "holdMs": 600_000})["messages"]
     flags = ["--set=monitoring.dashboard=true", "--show-only=templates/dashboard.yaml"]
     dashboard = json.loads(*yaml.safe_load(release.helm("template", release.name, CHART, *flags))["data"].values())
     targets = [f"{pod['status']['podIP']}:9090" for pod in release.pods() + release.pods("operator")]
@@ -230,7 +279,7 @@ def test_every_query_of_the_dashboard_returns_data_from_prometheus(release, tmp_
     with subprocess.Popen([*INSIDE, "prometheus", *flags, "--log.level=warn"], cwd=tmp_path) as prometheus:
         try:
             queries = [panel["targets"][0]["expr"].replace("$__rate_interval", "1m") for panel in dashboard["panels"]]
-            for query in ["sum(up) == 4", "sum(orderlymq_shard_leader) == 1", *queries]:
+            for query in ["sum(up) == 4", "sum(orderlymq_shard_leader) == 1", f"{workable} == 3", *queries]:
                 wait_for(query, lambda query=query: has_data(query), 60)
         finally:
             prometheus.kill()

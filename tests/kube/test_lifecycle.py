@@ -23,7 +23,7 @@ from kube import (
     topic,
 )
 from stock import wait_for
-from traffic import RustConsumer
+from native import RustConsumer
 
 
 @pytest.fixture(scope="module")

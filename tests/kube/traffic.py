@@ -2,67 +2,17 @@
 
 import contextlib
 import itertools
-import json
 import re
-import subprocess
 import threading
-import time
 from pathlib import Path
 
 from kube import INSIDE, Release
+from native import RustConsumer, RustProducer
 from orders import assert_in_order, longest_pause, orders
 from stock import PATIENCE, Consumer, Handling, Message, Producer, wait_for
 
 PAUSE = 0.02
 """Seconds between two bursts of sends."""
-
-
-class RustProducer:
-    """`orderly send` on a pipe. It ends with an error if any send fails."""
-
-    def __init__(self, command: list[str], topic: str):
-        self.process = subprocess.Popen([*command, "send", topic, "--key-separator=|"], stdin=subprocess.PIPE)
-
-    def send_all(self, messages: list[Message]):
-        self.process.stdin.write(b"".join(b"%s|%s\n" % (each.key.encode(), each.body) for each in messages))
-        self.process.stdin.flush()
-
-    def stop(self):
-        self.process.stdin.close()
-        assert self.process.wait(PATIENCE) == 0, "a send of the Rust client failed"
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-
-class RustConsumer:
-    """`orderly consume`, with each line that it prints recorded as a handling."""
-
-    def __init__(self, command: list[str], topic: str, group: str, name: str = "rust"):
-        self.handlings: list[Handling] = []
-        arguments = ["consume", topic, "--group", group, "--name", name, "--output=json"]
-        self.process = subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE)
-        threading.Thread(target=self._read, args=[name], daemon=True).start()
-
-    def _read(self, name: str):
-        for line in self.process.stdout:
-            got, now = json.loads(line), time.time()
-            message, place = Message(got["key"], got["body"].encode()), (got["queue"], got["offset"])
-            self.handlings.append(Handling(name, got["topic"], message, got["id"], 1, *place, now, now, True))
-
-    def __enter__(self):
-        return self
-
-    def ready(self):
-        assert self.process.poll() is None, "the Rust consumer has ended"
-
-    def __exit__(self, *_):
-        self.kill()
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
 
 
 def stock_clients(release: Release, client: str, home: Path):

@@ -2,6 +2,12 @@
 
 # The reference model must find these.
 IN_THE_RULES = {
+    "a_moved_slot_does_not_wait_for_its_old_queue": [
+        ("shard/slots/order.rs", "&& !self.has_passed(*stay),", "&& !self.has_passed(*stay) && false,"),
+    ],
+    "a_parked_key_goes_on_in_its_new_queue": [
+        ("shard/slots/order.rs", ".any(is_left_behind) {", ".any(is_left_behind) && false {"),
+    ],
     "a_first_listener_misses_earlier_sends": [
         ("shard/stock/offsets.rs", "_ if self.is_young(group, queue) => Some(Start::Earliest),", ""),
     ],

@@ -106,8 +106,8 @@ async fn apply_checks_everything_before_it_changes_anything() {
     let served = Served::start(data.path(), &[EXAMPLES]).await;
     let fine = manifest("Topic", "fine", "{queues: 2}");
     for (bad, reason) in [
-        (manifest("Topic", "orders", "{queues: 16}"), "spec.queues: cannot be changed"),
-        (manifest("Topic", "orders", "{queues: 8, topicName: other}"), "spec.topicName cannot be changed"),
+        (manifest("Topic", "orders", "{queues: 16}"), "slots cannot be changed or removed"),
+        (manifest("Topic", "orders", "{slots: 256, queues: 8, topicName: other}"), "spec.topicName cannot be changed"),
         (manifest("Topic", "rival", "{queues: 8, topicName: orders}"), "belongs to topic.orderlymq.io/orders"),
         (manifest("Topic", "wide", "{queues: 8, shards: 2}"), "asks for 2 shards"),
         (manifest("ConsumerGroup", "slow", "{topics: [fine], leaseDuration: 1h}"), "between 1s and 10m"),
@@ -118,7 +118,7 @@ async fn apply_checks_everything_before_it_changes_anything() {
         assert!(error.contains(reason), "{error}");
         assert!(served.orderly("get topic fine", "").await.is_err());
     }
-    let changed = format!("{fine}{}", manifest("Topic", "orders", "{queues: 8, retention: 1h}"));
+    let changed = format!("{fine}{}", manifest("Topic", "orders", "{slots: 256, queues: 8, retention: 1h}"));
     let said = served.orderly("apply -f -", &changed).await.unwrap();
     assert_eq!(said, "topic.orderlymq.io/fine created\ntopic.orderlymq.io/orders configured\n");
 
@@ -150,7 +150,7 @@ async fn a_parked_message_past_its_retention_still_guards_its_topic() {
     let data = tempfile::tempdir().unwrap();
     let served = Served::start(data.path(), &[EXAMPLES]).await;
     served.orderly("delete group billing --force", "").await.unwrap();
-    served.orderly("apply -f -", &manifest("Topic", TOPIC, "{queues: 8, retention: 1s}")).await.unwrap();
+    served.orderly("apply -f -", &manifest("Topic", TOPIC, "{slots: 256, queues: 8, retention: 1s}")).await.unwrap();
     let (producer, _consumer) = served.with_every_message_refused("declined").await;
     send_all(&producer, ["k1", "k2"]).await;
     until("retention to pass the key", async || served.get("topic orders").await["status"]["messages"] == 0).await;

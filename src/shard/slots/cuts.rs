@@ -93,6 +93,7 @@ impl Turn<'_> {
             self.live.routes_seen = KeyRoutes::default();
         }
         self.emit(Change::Cut { topic, moves, at: self.now.time });
+        self.live_table(topic).cut_token = self.state.last_token;
     }
 
     /// Gives a topic the number of queues that it should have, once nothing is in the way. Returns the work done.

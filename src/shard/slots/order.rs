@@ -133,9 +133,10 @@ impl Gate<'_> {
         if self.table.forgotten > 0 && self.table.live.forgotten_token.max(self.inherited_token) > lease.token {
             return true;
         }
+        let at_cut = self.table.live.cut_token.max(self.inherited_token);
         let is_higher = |(stay, is_over): (Stay, bool)| {
             let lane = self.lane_in(stay.queue).filter(|_| is_over && stay.queue != own);
-            lane.is_some_and(|lane| lane.live.cut_token.max(self.inherited_token) > lease.token)
+            lane.is_some_and(|lane| lane.live.cut_token.max(at_cut) > lease.token)
         };
         !self.table.cuts.is_empty()
             && self

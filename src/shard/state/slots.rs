@@ -51,6 +51,8 @@ pub(in crate::shard) struct LiveSlots {
     pub shared_out: Millis,
     /// No message from before a forgotten cut went out under a higher token.
     pub forgotten_token: Token,
+    /// The last token at the latest cut, which a group that had no lag has passed without a change of its progress.
+    pub cut_token: Token,
     /// For how many windows in a row a move of slots would have helped.
     pub hot_windows: u8,
 }

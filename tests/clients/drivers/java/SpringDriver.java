@@ -1,6 +1,7 @@
 import java.io.IOException;
 import java.util.Base64;
 import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.common.message.MessageExt;
@@ -37,6 +38,12 @@ class SpringDriver {
     public static void main(String[] arguments) throws IOException {
         Pipe.serve(arguments, options -> {
             Map<String, Object> properties = new HashMap<>(Map.of("rocketmq.name-server", options.address()));
+            if (options.accessKey() != null) {
+                for (String side : List.of("producer", "consumer")) {
+                    properties.put("rocketmq." + side + ".access-key", options.accessKey());
+                    properties.put("rocketmq." + side + ".secret-key", options.secretKey());
+                }
+            }
             SpringApplicationBuilder application = new SpringApplicationBuilder(SpringDriver.class);
             if (!options.role().equals("producer")) {
                 properties.putAll(Map.of("driver.topic", options.topic(), "driver.group", options.group()));

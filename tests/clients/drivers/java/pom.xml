@@ -43,6 +43,12 @@
       </dependencies>
     </profile>
     <profile>
+      <id>stream</id>
+      <dependencies>
+        <dependency><groupId>com.alibaba.cloud</groupId><artifactId>spring-cloud-starter-stream-rocketmq</artifactId><version>2023.0.3.3</version></dependency>
+      </dependencies>
+    </profile>
+    <profile>
       <id>java-grpc</id>
       <dependencies>
         <dependency><groupId>org.apache.rocketmq</groupId><artifactId>rocketmq-client-java</artifactId><version>5.2.2</version></dependency>
