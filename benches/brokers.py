@@ -86,7 +86,7 @@ class Broker(ExitStack):
         return {"rate": figures["perSecond"], "cpu": cpu, **latency}
 
     def converse(self, jars: str, *arguments: str):
-        """Starts a Java program, and returns the function that gives it a line and returns the figures of its answer."""
+        """Starts a Java program, and returns a function that gives it a line and reads the figures of its answer."""
         command = ["java", "-Xms1g", "-Xmx1g", "-XX:+UseParallelGC", f"-Duser.home={self.folder}"]
         load = self.spawn(
             [*command, "-cp", f"{BUILT}:{jars}", *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE

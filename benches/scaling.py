@@ -32,8 +32,8 @@ def grow(results: Results):
                     time.sleep(seconds)
                     return load("figures")
 
-                # The edit falls at any point of the clients' timers.
-                after(results.warm_up + random.uniform(0, 30))
+                load("started")
+                after(results.warm_up)
                 before, _, _ = after(5)
                 edited = time.monotonic()
                 declare(broker, 64)

@@ -5,6 +5,7 @@ import java.util.BitSet;
 import java.util.List;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
+import java.util.concurrent.ThreadLocalRandom;
 import java.util.concurrent.atomic.AtomicLong;
 import java.util.stream.IntStream;
 import java.util.stream.Stream;
@@ -77,7 +78,7 @@ final class GrowingLoad {
         producer.start();
         IntStream.range(0, UNDER_WAY).forEach(_ -> keys.forEach(Key::sendNext));
         // Producers and consumers ask for routes every 30 s, and in separate services they do so at different moments.
-        Thread.sleep(3_000);
+        Thread.sleep(ThreadLocalRandom.current().nextInt(30_000));
         DefaultMQPushConsumer consumer = new DefaultMQPushConsumer("java");
         consumer.setNamesrvAddr(address);
         consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);

@@ -13,7 +13,10 @@ use super::{
     record::{Format, Record},
     say,
 };
-use crate::wire::admin::{DeadLetter, Resolution};
+use crate::{
+    model::{SlotNumber, properties::ORIGIN_SLOT},
+    wire::admin::{DeadLetter, Resolution},
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -41,8 +44,11 @@ pub struct List {
 pub struct Resolve {
     group: String,
     /// This key's. --key= selects messages without a key
-    #[arg(long, short, conflicts_with = "all", required_unless_present = "all")]
+    #[arg(long, short, conflicts_with = "all", required_unless_present_any = ["all", "slot"])]
     key: Option<String>,
+    /// Those without a key from this slot
+    #[arg(long, conflicts_with_all = ["all", "key"])]
+    slot: Option<SlotNumber>,
     /// Those of every key
     #[arg(long)]
     all: bool,
@@ -74,7 +80,8 @@ impl List {
             if !std::mem::replace(&mut any, true) {
                 writeln!(out, "{:<16} QUEUE     OFFSET {:<20} PARKED ATTEMPTS ERROR", "TOPIC", "KEY")?;
             }
-            let key = printable(copy.message.key().unwrap_or("<none>")).to_string();
+            let slot = copy.message.properties.get(ORIGIN_SLOT).map(|slot| format!("<slot {slot}>"));
+            let key = printable(copy.message.key().or(slot.as_deref()).unwrap_or("<none>")).to_string();
             let (parked, error) = (if parked { "yes" } else { "no" }, printable(&error));
             writeln!(out, "{topic:<16} {queue:>5} {offset:>10} {key:<20} {parked:<6} {attempts:>8} {error}")?;
         }
@@ -88,7 +95,10 @@ impl List {
 impl Resolve {
     async fn run(self, resolution: Resolution, done: &str) -> anyhow::Result<()> {
         let admin = connect(&self.target).await?.admin();
-        let count = admin.resolve_dead_letters(&self.group, self.key.as_deref(), resolution).await?;
+        let count = match self.slot {
+            Some(slot) => admin.resolve_slot(&self.group, slot, resolution).await?,
+            None => admin.resolve_dead_letters(&self.group, self.key.as_deref(), resolution).await?,
+        };
         say(format_args!("{count} dead {} {done}", if count == 1 { "letter" } else { "letters" }));
         Ok(())
     }

@@ -4,7 +4,10 @@ use futures_util::{Stream, TryStreamExt, future::join_all, stream};
 
 use super::{CallError, Client};
 use crate::{
-    model::{GroupConfig, Offset, QueueNumber, Refusal, RefusalKind, ShardNumber, Start, TopicConfig, names::quoted},
+    model::{
+        GroupConfig, Offset, QueueNumber, Refusal, RefusalKind, ShardNumber, SlotNumber, Start, TopicConfig,
+        names::quoted,
+    },
     wire::{
         Request,
         admin::{
@@ -160,7 +163,23 @@ impl Admin {
         key: Option<&str>,
         resolution: Resolution,
     ) -> Result<u64, CallError> {
-        let mut request = ResolveDeadLetters { group: group.into(), key: key.map(Into::into), resolution, rest: None };
+        self.resolve(ResolveDeadLetters {
+            group: group.into(),
+            key: key.map(Into::into),
+            slot: None,
+            resolution,
+            rest: None,
+        })
+        .await
+    }
+
+    /// Redrives or discards the dead letters that have no key and came from one slot. Returns how many there were.
+    pub async fn resolve_slot(&self, group: &str, slot: SlotNumber, resolution: Resolution) -> Result<u64, CallError> {
+        let (key, slot) = (Some(String::new()), Some(slot));
+        self.resolve(ResolveDeadLetters { group: group.into(), key, slot, resolution, rest: None }).await
+    }
+
+    async fn resolve(&self, mut request: ResolveDeadLetters) -> Result<u64, CallError> {
         let mut count = 0;
         for (shard, mut resolved) in of_group(self.ask_all(&request).await?)? {
             count += resolved.count;

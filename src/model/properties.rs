@@ -37,6 +37,8 @@ pub const ORIGIN_TOPIC: &str = "RETRY_TOPIC";
 /// Tells the original's topic from a later one of the same name.
 pub const ORIGIN_TOPIC_ID: &str = "ORDERLY_TOPIC_ID";
 pub const ORIGIN_QUEUE: &str = "ORDERLY_QUEUE";
+/// On a dead letter without a key, from a topic with slots.
+pub const ORIGIN_SLOT: &str = "ORDERLY_SLOT";
 pub const ORIGIN_OFFSET: &str = "ORDERLY_OFFSET";
 pub const ORIGIN_ID: &str = "ORIGIN_MESSAGE_ID";
 /// On a retried or dead-lettered copy: the last error.

@@ -44,6 +44,11 @@ impl KeyId {
         self.slot().filter(|_| self.without_slot() == Self::NONE)
     }
 
+    /// Whether it selects `other`. [`Self::NONE`] selects the messages without a key in every slot.
+    pub fn covers(self, other: Self) -> bool {
+        self == other || (self == Self::NONE && other.whole_slot().is_some())
+    }
+
     pub fn all_in_slot(slot: SlotNumber) -> RangeInclusive<Self> {
         Self::NONE.in_slot(slot)..=Self(HASH_MASK).in_slot(slot)
     }

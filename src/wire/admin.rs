@@ -197,6 +197,9 @@ pub struct ResolveDeadLetters {
     pub group: String,
     /// As in [`ListDeadLetters`].
     pub key: Option<String>,
+    /// Narrows the messages without a key to those of one slot.
+    #[serde(default)]
+    pub slot: Option<SlotNumber>,
     pub resolution: Resolution,
     /// `None` at first, then the last answer's `rest`.
     pub rest: Option<std::ops::Range<Offset>>,

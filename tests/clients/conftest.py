@@ -63,7 +63,8 @@ def archive_classes():
 
     with tempfile.TemporaryDirectory() as home, contextlib.closing(Orderly(Path(home))) as broker:
         broker.topic()
-        broker.send({"body": "x", "properties": {"contentType": "application/octet-stream"}})
+        # Spring Cloud Stream reads bytes as Base64 in JSON.
+        broker.send({"body": '"eA=="'})
         with ThreadPoolExecutor() as pool:
             list(pool.map(run, [name for name in [*JAVA_MAINS, "mqadmin"] if not class_archive(name).exists()]))
 

@@ -65,7 +65,8 @@ class HttpProducer:
         self.broker = broker
 
     def send_all(self, messages: list[Message]):
-        call = {"messages": [{"id": each.body.decode(), "key": each.key, "body": each.body.decode()} for each in messages]}
+        bodies = [(each.key, each.body.decode()) for each in messages]
+        call = {"messages": [{"id": body, "key": key, "body": body} for key, body in bodies]}
         wait_for("a send", lambda: self.broker.http("/v1/topics/orders/send", call)[0] == 200)
 
 

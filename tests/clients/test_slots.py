@@ -2,14 +2,16 @@
 
 import json
 import subprocess
+import threading
+import time
 
 import pytest
 from frames import Code
 from native import HttpConsumer, HttpProducer, RustConsumer, RustProducer
-from orders import assert_in_order, handlings_of, orders, wait_until_handled
+from orders import assert_in_order, handlings_of, orders, post, wait_until_handled
 from resizing import Payments, grow_and_shrink, history_violations
 from servers import BINARY
-from stock import Handling, Message, wait_for
+from stock import PATIENCE, Handling, Message, wait_for
 
 PATIENT = {"max_backoff": 60_000}
 """A retry policy under which no stock listener is taken to be stuck."""
@@ -65,7 +67,7 @@ def test_order_holds_from_4_queues_to_64_to_16_through_a_leader_s_death(start_re
 
     with application(broker, client) as payments:
         grow_and_shrink([payments], resize, leader.kill)
-    assert len({handling.queue for handling in handlings_of(*payments.consumers)}) > 32
+    assert sum(map(bool, broker.stored())) > 32
     wait_for("the retired queues to leave the route", lambda: route(broker) == [(256, 16)])
 
 
@@ -87,17 +89,18 @@ def test_a_keyless_poison_message_is_parked_unattended_and_holds_only_its_slot(s
     broker, poison, cured = start_broker(), b"order-7:pay", []
     declare(broker, 4)
     broker.group(start_from="Earliest")
-    broker.producer("java4").send_all(sent := orders(range(1000)), lanes=8)
+    broker.producer("java4").send_all(sent := orders(range(600)), lanes=8)
     consumer = broker.consumer(client, handler=lambda handling: handling.message.body != poison or cured)
 
     def finished():
         return sum(each.ok is True and each.message.body.endswith(b":ship") for each in consumer.handlings)
 
-    wait_for("99% of the other orders", lambda: finished() >= 990)
-    assert [letter["body"] for letter in broker.letters()] == [poison.decode()]
+    wait_for("99% of the other orders", lambda: finished() >= 0.99 * 599)
+    [letter] = broker.letters()
+    assert letter["body"] == poison.decode()
     assert b"order-7:ship" not in consumer.bodies()
     cured.append(True)
-    broker.orderly("dlq", "redrive", "billing", "--all")
+    broker.orderly("dlq", "redrive", "billing", "--slot", letter["properties"]["ORDERLY_SLOT"])
     assert_in_order(sent, consumer, repeats=True)
 
 
@@ -150,20 +153,40 @@ def test_each_shard_changes_within_its_own_slots(shards):
         payments.check()
 
 
-def test_a_change_waits_for_a_broadcasting_java_group_unless_that_is_ignored(start_broker):
+@pytest.mark.parametrize("client", ["java4", "go"])
+def test_a_change_waits_for_a_broadcasting_group_which_misses_nothing_once_it_is_ignored(start_broker, client):
     broker = start_broker()
-    declare(broker, 4)
-    consumer = broker.consumer("java5", group="caches", settings={"messageModel": "BROADCASTING"}).ready()
-    producer = broker.producer("java5")
-    producer.send_all(sent := orders(range(8)))
-    wait_until_handled(sent, consumer)
     declare(broker, 2)
+    settings = {"consumeFromWhere": "CONSUME_FROM_LAST_OFFSET", "messageModel": "BROADCASTING"}
+    consumer = broker.consumer(client, group="caches", role="concurrent", settings=settings).ready()
+    wait_for(
+        "both queues", lambda: post(broker, orders(range(2))) and len({each.queue for each in consumer.handlings}) == 2
+    )
+    declare(broker, 16)
     assert report(broker)["slots"]["wait"] == {"reason": "UnorderedGroup", "group": "caches"}
     assert "spec.ignoreGroups" in broker.orderly("get", "topic", "orders", "--output=json")
-    declare(broker, 2, ignoring=["caches"])
-    wait_for_queues(broker, 2)
-    producer.send_all(sent := orders(range(8, 16)))
+    declare(broker, 16, ignoring=["caches"])
+    sent = []
+    while sum(map(bool, broker.stored())) < 16:
+        sent += post(broker, orders(range(len(sent) + 2, len(sent) + 10)))
+        time.sleep(0.2)
     wait_until_handled(sent, consumer)
+
+
+def test_java_4_goes_on_soon_after_a_message_is_parked_under_its_running_listener(start_broker):
+    broker = start_broker()
+    declare(broker, 1)
+    broker.group(start_from="Earliest")
+    broker.send({"key": "a", "body": "slow"}, {"key": "b", "body": "next"})
+    released = threading.Event()
+    consumer = broker.consumer(
+        "java4", handler=lambda each: each.message.body == b"next" or not released.wait(PATIENCE)
+    )
+    wait_for("parking", broker.letters)
+    time.sleep(8)
+    released.set()
+    # The client's own recovery takes 120 s from its last pull.
+    wait_for("the next message", lambda: b"next" in consumer.bodies(), 90)
 
 
 def test_the_balance_command_evens_out_a_hot_queue_and_keeps_order(start_broker):

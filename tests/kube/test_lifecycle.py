@@ -22,8 +22,8 @@ from kube import (
     run,
     topic,
 )
-from stock import wait_for
 from native import RustConsumer
+from stock import wait_for
 
 
 @pytest.fixture(scope="module")

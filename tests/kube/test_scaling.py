@@ -1,11 +1,12 @@
 """Changing the numbers of replicas and shards with `helm upgrade` and `helm rollback`."""
 
 import json
+import sys
 
 import pytest
 from kube import BINARY, GROUP, INSIDE, TOPIC, WAIT, Failed, Release, dropping, group, kubectl, run, topic
 from orders import assert_in_order, orders
-from stock import Consumer, Producer
+from stock import HERE, Consumer, Producer, wait_for
 from traffic import Traffic, stock_clients
 
 
@@ -45,6 +46,17 @@ def spans(release: Release, name: str) -> list[tuple[int, int]]:
     return [(part["shard"], part["queues"]) for part in release.status(TOPIC, name)["placement"]]
 
 
+def route(release: Release, name: str) -> list[list[int]]:
+    """How many queues of each shard a stock client is told to write to, and to read from."""
+    script = (
+        "import sys, frames; address, topic, *user = sys.argv[1:];"
+        "print(frames.Connection(address, user=tuple(user)).call(frames.Code.ROUTE, topic=topic).body.decode())"
+    )
+    arguments = [release.address, name, *release.credentials().values()]
+    shards = json.loads(run(*INSIDE, "env", "-C", HERE, sys.executable, "-c", script, *arguments))["queueDatas"]
+    return [[each["writeQueueNums"], each["readQueueNums"]] for each in shards]
+
+
 def test_shards_grow_take_new_topics_and_cannot_be_removed_with_queues(release):
     release.declare(topic("old", 16))
     release.apply(topic("wide", 5, shards=2))
@@ -62,6 +74,10 @@ def test_shards_grow_take_new_topics_and_cannot_be_removed_with_queues(release):
         release.kubectl("patch", TOPIC, name, "--subresource=status", "--type=merge", "--patch", '{"status": null}')
         release.wait_condition(TOPIC, name, "Ready", "Declared")
     assert {name: spans(release, name) for name in placed} == placed
+
+    for queues in [8, 2]:
+        release.declare(topic("elastic", queues, shards=2, slots=16))
+        wait_for("the route to follow", lambda queues=queues: route(release, "elastic") == [[8, queues // 2]] * 2)
 
     with pytest.raises(Failed, match="cannot be lowered to 1"):
         release.deploy(broker__shards=1)

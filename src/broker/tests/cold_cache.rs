@@ -131,8 +131,13 @@ async fn deliveries_failures_and_commands_fetch_what_they_read() {
     let query = leadership.query(Query { topic: TOPIC.into(), since: Some(1), ..Query::default() });
     assert_eq!(rig.on_cold_cache("a query", query).await.unwrap().items.len() as u64, MESSAGES / 2);
     let redrive = async {
-        let mut request =
-            ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+        let mut request = ResolveDeadLetters {
+            group: GROUP.into(),
+            key: None,
+            slot: None,
+            resolution: Resolution::Redrive,
+            rest: None,
+        };
         while let Some(rest) = leadership.resolve_dead_letters(request.clone()).await.unwrap().rest {
             request.rest = Some(rest);
         }

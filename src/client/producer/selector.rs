@@ -76,7 +76,8 @@ impl Chooser {
             (_, None) => self.keyless,
             (_, Some(key)) => self.key_hash.queue(key, count)?,
         };
-        let missing = || Refusal::invalid(format!("the topic has no queue {index}; choose from 0 to {}", count - 1));
+        let missing =
+            || Refusal::invalid(format!("the topic has no queue or slot {index}; choose from 0 to {}", count - 1));
         self.candidates.get(usize::from(index)).copied().ok_or_else(missing)
     }
 }

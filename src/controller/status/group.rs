@@ -143,9 +143,11 @@ fn explain(stuck: &Stuck, config: &GroupConfig, context: &Context) -> String {
     let parks = (stuck.key.is_some() || stuck.slot.is_some()) && config.retry.on_exhausted == OnExhausted::ParkKey;
     let passed = if parks { "" } else { ", which lets later messages pass it," };
     let skip = format!("dead-letter it{passed} with: {skip}");
-    let dlq = |verb| {
-        context.orderly(format!("dlq {verb} {group} --key={}", shell_word(stuck.key.as_deref().unwrap_or_default())))
+    let letters = match (&stuck.key, stuck.slot) {
+        (None, Some(slot)) => format!("--slot={slot}"),
+        (key, _) => format!("--key={}", shell_word(key.as_deref().unwrap_or_default())),
     };
+    let dlq = |verb| context.orderly(format!("dlq {verb} {group} {letters}"));
     match stuck.why {
         StuckBecause::Retrying => {
             format!("{failed} and is being retried. Fix the handler, or {skip}")

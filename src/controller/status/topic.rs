@@ -144,7 +144,8 @@ fn report_change(
         let left: u64 = slowest().filter(|(found, _)| found == group).map(|(_, left)| left).sum();
         // The count is left out of the message, which would otherwise change with each report.
         let message = format!(
-            "Slots have moved. Group {group} gets their new messages once it has worked off those from before the move."
+            "Slots have moved. Group {group} gets their new messages once it has worked off those from before the move. \
+             If status.change.messagesLeft does not fall, see whether that group is blocked or has no consumers."
         );
         conditions.raise("Resizing", "Draining", message);
         status.change = Some(QueueChange {

@@ -68,7 +68,7 @@ pub fn handle(session: &mut Session, frame: &Frame, rights: &Rights, responder: 
         frame.code,
         Send, Receive, Take, Settle, Extend, Join, Renew, Leave, AgreeFilter, GiveUp, FindGroup, FindTopic, ListShards,
         SetShards, DeclareTopic, DeleteTopic, DeclareGroup, DeleteGroup, Assign, Reset, Skip, ListDeadLetters,
-        ResolveDeadLetters, Watch, DescribePage, Query, Resize, CheckLevel,
+        ResolveDeadLetters, Watch, DescribePage, Query, Resize, Balance, ListQueues, CheckLevel,
     };
     let Some(serve) = serve else {
         let why = format!("this broker does not know request {}; upgrade it", frame.code);

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use crate::{
     model::{
-        IndexEntry, KeyId, Message, MessageModel, Offset, Ordering, QueueId,
+        IndexEntry, KeyId, Message, MessageModel, Offset, Ordering, QueueId, Refusal,
         RefusalKind::{Busy, Conflict, NoGroup},
         Stored, TagFilter, TopicId, key_id, limits, names,
-        properties::{self, ORIGIN_OFFSET, ORIGIN_QUEUE, ORIGIN_TOPIC, ORIGIN_TOPIC_ID},
+        properties::{self, ORIGIN_OFFSET, ORIGIN_QUEUE, ORIGIN_SLOT, ORIGIN_TOPIC, ORIGIN_TOPIC_ID},
     },
     shard::{
         Change, Result, State, Turn, Wanted,
@@ -49,6 +49,21 @@ pub fn pending_origin(copy: &Message) -> Option<(QueueId, Offset)> {
     let found = &copy.properties;
     let queue = QueueId { topic: TopicId(found.parsed(KEPT_IN)?), number: found.parsed(ORIGIN_QUEUE)? };
     Some((queue, found.parsed(ORIGIN_OFFSET)?))
+}
+
+/// The key or slot that a request is for.
+fn selected(request: &ResolveDeadLetters) -> Result<Option<KeyId>> {
+    let key = request.key.as_ref().map(|key| key_id(key.as_bytes()));
+    match request.slot {
+        None => Ok(key),
+        Some(slot) if key == Some(KeyId::NONE) && u64::from(slot) < limits::SLOTS_PER_TOPIC as u64 => {
+            Ok(Some(KeyId::NONE.in_slot(slot)))
+        }
+        Some(_) => Err(Refusal::invalid(format!(
+            "a slot is a number below {}, and selects only among messages without a key",
+            limits::SLOTS_PER_TOPIC
+        ))),
+    }
 }
 
 impl State {
@@ -108,7 +123,10 @@ impl Turn<'_> {
     ) -> Option<Offset> {
         let kept_in = origin.map(|(queue, _)| queue.topic.0.to_string()).unwrap_or_default();
         let member = owner_of(&self.state.groups[&group].config.name).unwrap_or_default();
-        copy.properties = copy.properties.with(&[(KEPT_IN, &kept_in), (MEMBER, member)]);
+        let original = origin.and_then(|(queue, offset)| self.entry(queue, offset).ok()?);
+        let slot = original.and_then(|entry| entry.traits.key.whole_slot()).map(|slot| slot.to_string());
+        let slot = slot.unwrap_or_default();
+        copy.properties = copy.properties.with(&[(KEPT_IN, &kept_in), (MEMBER, member), (ORIGIN_SLOT, &slot)]);
         let queue =
             self.system_queue(&names::dead_letter_topic(&self.state.groups[&self.state.head_of(group)].config.name));
         let offset = self.store(queue, &copy, fingerprint)?;
@@ -117,8 +135,8 @@ impl Turn<'_> {
     }
 
     /// The first pending dead letters in `offsets`, as many as fit.
-    fn pending(&self, group: &str, key: Option<&str>, offsets: Range<Offset>, most: usize) -> Result<LetterPage> {
-        let (group, key) = (self.state.group_id(group)?, key.map(|key| key_id(key.as_bytes())));
+    fn pending(&self, group: &str, key: Option<KeyId>, offsets: Range<Offset>, most: usize) -> Result<LetterPage> {
+        let group = self.state.group_id(group)?;
         let mut page = LetterPage { group, queue: self.state.letter_queue(group), letters: Vec::new(), rest: 0..0 };
         let Some(queue) = page.queue else { return Ok(page) };
         let (letters, end) = (&self.state.groups[&group].letters, offsets.end.min(self.log.end(queue)));
@@ -127,7 +145,7 @@ impl Turn<'_> {
             if allowance.is_spent() {
                 return false;
             }
-            if key.is_none_or(|key| key == entry.traits.key) && letters.is_pending(entry.traits.key, offset) {
+            if key.is_none_or(|key| key.covers(entry.traits.key)) && letters.is_pending(entry.traits.key, offset) {
                 page.letters.push((offset, *entry));
                 allowance.spend(entry);
             }
@@ -184,7 +202,8 @@ impl Turn<'_> {
     }
 
     pub fn letters_to_list(&self, request: &ListDeadLetters) -> Result<LetterPage> {
-        self.pending(&request.group, request.key.as_deref(), request.from..Offset::MAX, LIST_PAGE)
+        let key = request.key.as_ref().map(|key| key_id(key.as_bytes()));
+        self.pending(&request.group, key, request.from..Offset::MAX, LIST_PAGE)
     }
 
     pub fn list_dead_letters(&self, page: &LetterPage, copies: &[Stored]) -> Result<Page<DeadLetter>> {
@@ -197,7 +216,7 @@ impl Turn<'_> {
 
     pub fn letters_to_resolve(&self, request: &ResolveDeadLetters) -> Result<LetterPage> {
         let offsets = request.rest.clone().unwrap_or(0..Offset::MAX);
-        self.pending(&request.group, request.key.as_deref(), offsets, RESOLVE_PAGE)
+        self.pending(&request.group, selected(request)?, offsets, RESOLVE_PAGE)
     }
 
     pub fn resolve_dead_letters(
@@ -206,7 +225,7 @@ impl Turn<'_> {
         page: &LetterPage,
         copies: &[Stored],
     ) -> Result<Resolved> {
-        let (head, key) = (page.group, request.key.as_ref().map(|key| key_id(key.as_bytes())));
+        let (head, key) = (page.group, selected(request)?);
         let copies = self.still_pending(page, copies)?;
         let redrive = request.resolution == Resolution::Redrive;
         let mut count = copies.len() as u64;
@@ -349,8 +368,12 @@ impl Turn<'_> {
             for key in self.state.lane(id).keys_where(|hold| *hold == Hold::Exhausted) {
                 let open = &self.state.lane(id).open[&key];
                 let offset = open.failure.as_ref().map_or(open.from, |failure| failure.offset);
-                let is_wanted =
-                    |entry: IndexEntry| wanted.map(KeyId::without_slot) == Some(entry.traits.key.without_slot());
+                let is_wanted = |IndexEntry { traits, .. }| {
+                    wanted.is_some_and(|wanted| match wanted.whole_slot() {
+                        Some(_) => wanted == traits.key,
+                        None => wanted.without_slot() == traits.key.without_slot(),
+                    })
+                };
                 if wanted.is_none() || self.entry(id.queue, offset)?.is_some_and(is_wanted) {
                     self.emit(Change::Key(id, key, Some(OpenKey::ready(open.from, open.pending))));
                     self.log.boundary();

@@ -358,6 +358,13 @@ impl Turn<'_> {
         let key = match () {
             () if is_lone => lone_key(offset),
             () if names_slots => id.in_slot(slot.number),
+            // So that the dead letters of one slot can be found, and resolved, by the index alone.
+            () if facts.key.is_empty()
+                && names::dead_letter_group(&topic.config.name).is_some()
+                && let Some(origin) = message.properties.parsed(properties::ORIGIN_SLOT) =>
+            {
+                id.in_slot(origin)
+            }
             () => id,
         };
         let stamp = Stamp { queue, offset, traits: Traits { stored_at, key, tag: tag_hash(facts.tag), fingerprint } };

@@ -28,11 +28,12 @@ const HOT_WINDOWS: u8 = 3;
 const BALANCE_PAUSE: Millis = 60_000;
 
 /// Whether a group's consumers keep their progress to themselves, so that the broker cannot tell when one has finished a
-/// queue.
+/// queue. That is assumed of a broadcasting group that has only ever had stock members, or none, since they may be
+/// restarting.
 pub(super) fn hides_progress(group: &Group, topic: &str) -> bool {
     let readers = group.members.values().filter(|member| member.subscriptions.contains_key(topic));
     let mut stock = readers.filter_map(|member| member.stock());
-    (group.model == MessageModel::Broadcasting && !group.config.declared)
+    (group.model == MessageModel::Broadcasting && (!group.config.declared || group.children.is_empty()))
         || stock.any(|stock| stock.broadcasting || (stock.library.pulls && !stock.orderly))
 }
 

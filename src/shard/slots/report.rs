@@ -18,9 +18,14 @@ impl Turn<'_> {
         let topic = &self.state.topics[&id];
         let left = topic.queue_ids(id).zip(self.table(id).left_below());
         let left: Vec<_> = left.filter(|(queue, below)| self.state.queue(*queue).start < *below).collect();
+        let has_unslotted = self.table(id).has_unslotted();
         let behind = |group| {
             let unread = |&(queue, below): &(_, Offset)| {
-                below.saturating_sub(self.cursor_or_start(LaneId { group, queue }, None).unwrap_or(below))
+                let open = self.state.groups[&group].lanes.get(&queue).map(|lane| lane.lowest_unsettled());
+                // A message from before the first cut holds back all slots of its queue until it is settled.
+                let holds_all = has_unslotted && open.is_some_and(|lowest| lowest < below);
+                let cursor = self.cursor_or_start(LaneId { group, queue }, None).unwrap_or(below);
+                below.saturating_sub(cursor).max(holds_all.into())
             };
             (group, left.iter().map(unread).sum())
         };

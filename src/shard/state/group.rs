@@ -169,7 +169,8 @@ pub(in crate::shard) struct Letters {
 
 impl Letters {
     pub fn is_pending(&self, key: KeyId, offset: Offset) -> bool {
-        offset >= self.resolved_below && self.by_key.get(&key).is_none_or(|&below| offset >= below)
+        let is_past = |key| self.by_key.get(&key).is_none_or(|&below| offset >= below);
+        offset >= self.resolved_below && is_past(key) && (key.whole_slot().is_none() || is_past(KeyId::NONE))
     }
 
     /// Returns how many are still pending.

@@ -23,6 +23,8 @@ use crate::{
 const MOVE_GRACE: Millis = 1_000;
 /// Stock clients commit each queue that they have every 5 s.
 const COMMIT_SILENCE: Millis = 6_500;
+/// Each cycle also disturbs the client's other queues, and a listener may hang for ever.
+const REPEATED_DROPS: u32 = 6;
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Drops {
@@ -92,6 +94,18 @@ impl Turn<'_> {
             *until = silent_at.max(*until);
         }
         self.schedule_drop(id, member);
+    }
+
+    /// Call it when a holder renews its lock. If Java 4's listener is running during a cycle, the client keeps the queue,
+    /// and neither pulls nor commits it for two minutes. A client that is taking the queue again cancels this drop.
+    pub(super) fn repeat_failed_drop(&mut self, id: LaneId, member: MemberId) {
+        let is_out_of_step = matches!(self.reader(id, member), Reader::Stale | Reader::Recalled { .. });
+        if is_out_of_step
+            && self.stock_of(id.group, member).library.unlocks_late()
+            && (1..REPEATED_DROPS).contains(&self.live_stock(id.group, member).drops.tries(id.queue))
+        {
+            self.schedule_drop(id, member);
+        }
     }
 
     /// Begins a running cycle anew, because neither its lists nor the member's commits may have got through.

@@ -160,7 +160,7 @@ impl Turn<'_> {
         let lane = self.state.groups[&group].lanes.get(&id.queue);
         match lane.and_then(|lane| lane.holder()) {
             Some(holder) if holder != member => return Ok(false),
-            Some(_) => {}
+            Some(_) => self.repeat_failed_drop(id, member),
             None if self.has_lapsed(group, member) => {
                 self.order_drop(id, member);
                 return Ok(false);

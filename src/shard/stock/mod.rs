@@ -34,7 +34,7 @@ pub(super) use reader::Reader;
 use rustc_hash::FxHashMap;
 
 use crate::{
-    model::{Offset, QueueId, QueueNumber, Start},
+    model::{Offset, QueueId, QueueNumber, Start, TopicId},
     shard::Steady,
 };
 
@@ -69,6 +69,8 @@ pub(super) struct LiveStock {
     drops: dropping::Drops,
     tenures: FxHashMap<QueueId, locks::Tenure>,
     seeks: FxHashMap<QueueId, seeks::Seeks>,
+    /// For a broadcasting member: when it first pulled each topic.
+    broadcasts_since: FxHashMap<TopicId, Steady>,
 }
 
 /// What the leader remembers of a connection, apart from its members.

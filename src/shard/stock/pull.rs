@@ -129,7 +129,7 @@ impl Turn<'_> {
         let token = lease.filter(|lease| lease.member == member).map(|lease| lease.token);
         let pulled = Pulled { group: Some(group), token, ..self.nothing(id.queue, pull) };
         if stock.broadcasting {
-            return self.broadcast(id, member, pull, pulled);
+            return self.broadcast(id, member, pull, pulled, caller.address);
         }
         // A lapse outlives the member's record, and so may be the only sign that the client is orderly.
         let lapsed = token.is_none() && self.has_lapsed(group, member);
@@ -218,7 +218,14 @@ impl Turn<'_> {
         Ok(pulled)
     }
 
-    fn broadcast(&mut self, id: LaneId, member: MemberId, pull: &Pull, pulled: Pulled) -> Result<Pulled> {
+    fn broadcast(
+        &mut self,
+        id: LaneId,
+        member: MemberId,
+        pull: &Pull,
+        pulled: Pulled,
+        address: SocketAddr,
+    ) -> Result<Pulled> {
         let first = self.tenure(id, member).pulled != HasPulled::Yes;
         let group = &self.state.groups[&id.group];
         if group.config.paused {
@@ -229,9 +236,11 @@ impl Turn<'_> {
         let shared = (first && shares && self.is_begun(id)).then(|| self.stock_resume_at(id).max(pulled.bounds.start));
         let own = group.members[&member].subscriptions.get(&pull.from.topic);
         let filter = pull.filter.as_ref().or(own).unwrap_or(TagFilter::everything()).clone();
-        let pulled =
-            self.read_freely(pull, shared.map_or(pull.offset, |shared| shared.min(pull.offset)), &filter, pulled)?;
+        let added = self.begins_added_queue(id, member, address, pull.offset).then_some(pulled.bounds.start);
+        let from = shared.into_iter().chain(added).fold(pull.offset, Offset::min);
+        let pulled = self.read_freely(pull, from, &filter, pulled)?;
         self.tenure(id, member).pulled = HasPulled::Yes;
+        self.note_broadcast_pull(id, member, address);
         Ok(pulled)
     }
 

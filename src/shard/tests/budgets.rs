@@ -52,6 +52,7 @@ fn a_redrive_reads_no_message_within_a_turn_and_leaves_out_what_was_resolved_bet
     let request = |key: Option<&str>, resolution| ResolveDeadLetters {
         group: GROUP.into(),
         key: key.map(Into::into),
+        slot: None,
         resolution,
         rest: None,
     };

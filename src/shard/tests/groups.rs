@@ -12,8 +12,13 @@ use crate::{
 
 impl Shard {
     fn redrive(&mut self) -> u64 {
-        let request =
-            ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+        let request = ResolveDeadLetters {
+            group: GROUP.into(),
+            key: None,
+            slot: None,
+            resolution: Resolution::Redrive,
+            rest: None,
+        };
         self.turn().resolve_at_once(&request).unwrap().count
     }
 
@@ -370,7 +375,8 @@ fn a_skip_during_a_reset_leaves_a_redrive_of_the_same_key_standing() {
     shard.settle("ann", &first, give_up());
     assert_eq!(bodies(&shard.receive("ann", session)), ["a2"]);
     shard.turn().reset(Reset { group: GROUP.into(), topic: None, queue: None, to: Start::Latest }).unwrap();
-    let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+    let redrive =
+        ResolveDeadLetters { group: GROUP.into(), key: None, slot: None, resolution: Resolution::Redrive, rest: None };
     shard.turn().resolve_at_once(&redrive).unwrap();
     shard.wait(20_000);
     shard.turn().skip(&Skip { group: GROUP.into(), topic: TOPIC.into(), queue: 0, offset: 1 }).unwrap();
@@ -389,7 +395,8 @@ fn a_redrive_of_a_later_message_leaves_its_key_s_backoff_standing() {
     }
     let mut redrive_one = |offset| {
         let rest = Some(offset..offset + 1);
-        let request = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest };
+        let request =
+            ResolveDeadLetters { group: GROUP.into(), key: None, slot: None, resolution: Resolution::Redrive, rest };
         shard.turn().resolve_at_once(&request).unwrap();
         let got = shard.take("worker", "*", 10_000, 3 + offset);
         got.iter().for_each(|got| {

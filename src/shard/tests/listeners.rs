@@ -287,7 +287,8 @@ fn a_message_behind_a_redriven_one_is_not_taken_for_given_up() {
     assert_eq!(go.pull(&mut shard, 0), Ok(2));
     let queue = shard.leader.state().queue_id(TOPIC, 0).unwrap();
     assert_eq!(shard.turn().stock_send_back(GROUP, (queue, 0), (-1, 0), ADDRESS), Ok(()));
-    let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+    let redrive =
+        ResolveDeadLetters { group: GROUP.into(), key: None, slot: None, resolution: Resolution::Redrive, rest: None };
     shard.turn().resolve_at_once(&redrive).unwrap();
     assert!(shard.turn().stock_send_back(GROUP, (queue, 1), (-1, 0), ADDRESS).is_err());
 }
@@ -313,7 +314,8 @@ fn give_up_first(shard: &mut Shard, listener: Listener) {
 fn a_message_whose_letter_is_discarded_before_its_commit_does_not_count_as_handled() {
     let (mut shard, java) = (Shard::new(|_| ()), Listener::new("java", Language::Java, 2));
     give_up_first(&mut shard, java);
-    let discard = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Discard, rest: None };
+    let discard =
+        ResolveDeadLetters { group: GROUP.into(), key: None, slot: None, resolution: Resolution::Discard, rest: None };
     shard.turn().resolve_at_once(&discard).unwrap();
     java.commit(&mut shard, 1);
     assert_eq!(standing_of_first(&mut shard), (Standing::Done, Some(Passed::Discarded)));

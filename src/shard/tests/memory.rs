@@ -52,7 +52,8 @@ fn an_outage_stops_at_the_group_s_share_leaves_room_for_others_and_loses_nothing
 fn a_queue_in_order_blocks_where_another_parked_key_would_not_fit_and_a_redrive_frees_it() {
     let mut shard = shard(|_| ());
     assert_eq!((shard.settle_all(&give_up()), shard.group().queues[0].parked_keys), (99, 98));
-    let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+    let redrive =
+        ResolveDeadLetters { group: GROUP.into(), key: None, slot: None, resolution: Resolution::Redrive, rest: None };
     let mut request = redrive;
     while let Some(rest) = shard.turn().resolve_at_once(&request).unwrap().rest {
         request.rest = Some(rest);
@@ -65,7 +66,8 @@ fn a_redrive_waits_for_consumers_where_its_letters_would_not_fit() {
     let mut shard =
         shard(|group| (group.ordering, group.retry.on_exhausted) = (Ordering::Key, OnExhausted::DeadLetter));
     assert_eq!(shard.settle_all(&give_up()), 300);
-    let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+    let redrive =
+        ResolveDeadLetters { group: GROUP.into(), key: None, slot: None, resolution: Resolution::Redrive, rest: None };
     let mut handled = 0;
     while shard.group().dead_letters > 0 {
         if let Err(refusal) = shard.turn().resolve_at_once(&redrive) {

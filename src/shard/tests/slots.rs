@@ -67,8 +67,13 @@ impl Shard {
     }
 
     fn redrive_all(&mut self) {
-        let request =
-            ResolveDeadLetters { group: GROUP.into(), key: None, resolution: Resolution::Redrive, rest: None };
+        let request = ResolveDeadLetters {
+            group: GROUP.into(),
+            key: None,
+            slot: None,
+            resolution: Resolution::Redrive,
+            rest: None,
+        };
         self.turn().resolve_at_once(&request).unwrap();
     }
 
@@ -106,7 +111,11 @@ impl Java {
     }
 
     fn pull(&self, shard: &mut Shard, queue: QueueNumber, offset: Offset) -> Result<Pulled> {
-        let (group, from, max_bytes) = (GROUP.into(), StockQueue { topic: TOPIC.into(), queue }, u64::MAX);
+        self.pull_as(shard, GROUP, queue, offset)
+    }
+
+    fn pull_as(&self, shard: &mut Shard, group: &str, queue: QueueNumber, offset: Offset) -> Result<Pulled> {
+        let (group, from, max_bytes) = (group.into(), StockQueue { topic: TOPIC.into(), queue }, u64::MAX);
         let mut pull =
             Pull { group, from, offset, max_messages: 32, max_bytes, filter: None, lite: false, arrival: None };
         loop {
@@ -158,6 +167,60 @@ fn a_parked_key_holds_only_itself_in_the_queue_that_its_slot_has_moved_to() {
         );
         shard.redrive_all();
         assert_eq!(shard.work_off(), "a1 a2 a3 a4");
+    }
+}
+
+#[test]
+fn the_dead_letters_of_one_slot_are_resolved_apart_from_the_others() {
+    let mut shard = Shard::elastic(1, Ordering::Queue);
+    for (slot, body) in [(1, "_1"), (2, "_2"), (3, "_3")] {
+        shard.send_to(slot, body);
+        shard.park(body);
+    }
+    shard.send_to(2, "_after");
+    let resolve = |shard: &mut Shard, slot, resolution| {
+        let request = ResolveDeadLetters { group: GROUP.into(), key: Some("".into()), slot, resolution, rest: None };
+        (shard.turn().resolve_at_once(&request).unwrap().count, shard.work_off())
+    };
+    assert_eq!(resolve(&mut shard, Some(2), Resolution::Discard), (1, "_after".into()));
+    shard.fail_over();
+    assert_eq!(resolve(&mut shard, Some(2), Resolution::Redrive), (0, String::new()));
+    assert_eq!(resolve(&mut shard, None, Resolution::Redrive), (2, "_1 _3".into()));
+    assert_eq!(resolve(&mut shard, Some(1), Resolution::Redrive), (0, String::new()));
+}
+
+#[test]
+fn a_parked_message_from_before_the_first_cut_keeps_the_change_in_the_status() {
+    let mut shard = Shard::new(|topic| *topic = TopicConfig::new(TOPIC, 1));
+    shard.send_to(0, "a1");
+    shard.resize(2);
+    shard.pass(66);
+    shard.park("a1");
+    assert_eq!(shard.slots().slowest, Some((GROUP.into(), 1)));
+}
+
+#[test]
+fn a_declared_broadcasting_group_holds_a_change_while_its_stock_members_are_away() {
+    let mut shard = Shard::elastic(2, Ordering::Queue);
+    shard.declare(|group| group.message_model = crate::model::MessageModel::Broadcasting);
+    shard.pass(1);
+    shard.resize(1);
+    assert_eq!(shard.slots().wait.unwrap().reason, CutWaitsFor::UnorderedGroup);
+}
+
+#[test]
+fn a_broadcaster_misses_nothing_in_a_queue_that_is_new_to_it_unless_the_whole_topic_is() {
+    let mut shard = Shard::elastic(1, Ordering::Queue);
+    shard.resize(2);
+    shard.send_to(1, "_early");
+    let topic = shard.leader.state().topic_id(TOPIC).unwrap();
+    for (java, unknown_queues, expected) in [(Java(1), 1..2, 1), (Java(2), 0..2, 0)] {
+        java.heartbeat(&mut shard, "caches", true);
+        for number in unknown_queues {
+            shard.turn().stock_looked_up(java.caller().address, QueueId { topic, number }, number.into());
+        }
+        let mut pull = || java.pull_as(&mut shard, "caches", 1, 1).unwrap().messages.len();
+        assert_eq!((pull(), pull()), (expected, 0));
     }
 }
 

@@ -58,7 +58,7 @@ fn a_retry_that_a_new_filter_excludes_becomes_a_dead_letter_and_stays_one() {
         shard.wait(6_000);
         assert_eq!(shard.take("ann", "ship", 1_000, 2), []);
         let resolution = Resolution::Redrive;
-        let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, resolution, rest: None };
+        let redrive = ResolveDeadLetters { group: GROUP.into(), key: None, slot: None, resolution, rest: None };
         assert!(shard.turn().resolve_at_once(&redrive).is_err());
         assert_eq!(shard.group().dead_letters, 1, "{ordering:?}");
     }

@@ -274,8 +274,13 @@ impl World {
 
     fn resolve(&mut self, key: Option<usize>, resolution: Resolution) {
         let freed = if self.holder().is_some() { Wait::LeaseEnd } else { Wait::No };
-        let mut request =
-            ResolveDeadLetters { group: GROUP.into(), key: key.map(|key| key.to_string()), resolution, rest: None };
+        let mut request = ResolveDeadLetters {
+            group: GROUP.into(),
+            key: key.map(|key| key.to_string()),
+            slot: None,
+            resolution,
+            rest: None,
+        };
         while let Some(rest) = self.shard.turn().resolve_at_once(&request).unwrap().rest {
             request.rest = Some(rest);
         }

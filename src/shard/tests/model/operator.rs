@@ -230,7 +230,8 @@ impl World {
     ) -> Result<()> {
         let mut rest = None;
         loop {
-            let request = ResolveDeadLetters { group: GROUP.into(), key: key.map(Into::into), resolution, rest };
+            let request =
+                ResolveDeadLetters { group: GROUP.into(), key: key.map(Into::into), slot: None, resolution, rest };
             let resolve = move |turn: &mut Turn<'_>, world: &World| {
                 world.commanded(Command::Resolve(resolution));
                 turn.resolve_at_once(&request)

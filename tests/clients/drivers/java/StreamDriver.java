@@ -37,7 +37,6 @@ class StreamDriver {
         Pipe.serve(arguments, options -> {
             Map<String, Object> properties = new HashMap<>();
             properties.put(STREAM + "rocketmq.binder.name-server", options.address());
-            properties.put(STREAM + "default.content-type", "application/octet-stream");
             if (options.accessKey() != null) {
                 properties.put(STREAM + "rocketmq.binder.access-key", options.accessKey());
                 properties.put(STREAM + "rocketmq.binder.secret-key", options.secretKey());
