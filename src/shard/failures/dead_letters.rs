@@ -93,7 +93,8 @@ impl State {
 impl Turn<'_> {
     /// A copy of a failed message that says where the original is and what went wrong.
     pub(in crate::shard) fn failed_copy(&self, queue: QueueId, failure: &Failure) -> Result<Message> {
-        let (_, Stored { message, .. }) = self.log.read(queue, failure.offset)?;
+        let (stamp, Stored { message, .. }) = self.log.read(queue, failure.offset)?;
+        let slot = stamp.traits.key.whole_slot().map(|slot| slot.to_string()).unwrap_or_default();
         let (number, offset) = (queue.number.to_string(), failure.offset.to_string());
         let topic_id = queue.topic.0.to_string();
         let mut notes =
@@ -101,7 +102,7 @@ impl Turn<'_> {
         if !self.is_retry_queue(queue) {
             let topic = &self.state.topics[&queue.topic].config.name;
             notes.extend([(ORIGIN_TOPIC, topic.as_str()), (ORIGIN_QUEUE, &number), (ORIGIN_OFFSET, &offset)]);
-            notes.push((ORIGIN_TOPIC_ID, &topic_id));
+            notes.extend([(ORIGIN_TOPIC_ID, topic_id.as_str()), (ORIGIN_SLOT, &slot)]);
         }
         Ok(Message { properties: message.properties.with(&notes), failures: failure.attempts, ..message.clone() })
     }
@@ -123,10 +124,8 @@ impl Turn<'_> {
     ) -> Option<Offset> {
         let kept_in = origin.map(|(queue, _)| queue.topic.0.to_string()).unwrap_or_default();
         let member = owner_of(&self.state.groups[&group].config.name).unwrap_or_default();
-        let original = origin.and_then(|(queue, offset)| self.entry(queue, offset).ok()?);
-        let slot = original.and_then(|entry| entry.traits.key.whole_slot()).map(|slot| slot.to_string());
-        let slot = slot.unwrap_or_default();
-        copy.properties = copy.properties.with(&[(KEPT_IN, &kept_in), (MEMBER, member), (ORIGIN_SLOT, &slot)]);
+        let slot = copy.properties.get(ORIGIN_SLOT).filter(|_| origin.is_some()).unwrap_or_default();
+        copy.properties = copy.properties.with(&[(KEPT_IN, &kept_in), (MEMBER, member), (ORIGIN_SLOT, slot)]);
         let queue =
             self.system_queue(&names::dead_letter_topic(&self.state.groups[&self.state.head_of(group)].config.name));
         let offset = self.store(queue, &copy, fingerprint)?;

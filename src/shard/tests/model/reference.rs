@@ -281,7 +281,9 @@ impl Reference {
             Change::Resolved { key, below, .. } => {
                 let Some(Command::Resolve(resolution)) = entry.command else { panic!("nobody resolved these letters") };
                 let chosen = |letter: &mut (usize, Offset, KeyId, u64)| {
-                    letter.0 == shard && letter.1 < *below && key.is_none_or(|key| key == letter.2)
+                    letter.0 == shard
+                        && letter.1 < *below
+                        && key.is_none_or(|key| key.without_slot() == letter.2.without_slot())
                 };
                 for (.., number) in self.letters.extract_if(.., chosen) {
                     // After a reset it is on its way already.
