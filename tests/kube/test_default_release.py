@@ -259,8 +259,8 @@ def test_the_dashboard_s_queries_and_the_autoscaler_s_work_on_prometheus(release
     release.send("scaled", ["pay", "ship"], key="parked")
     [message] = release.post("/v1/groups/scaled/receive", {"topic": "scaled"})["messages"]
     release.post("/v1/groups/scaled/settle", {"outcomes": [{"receipt": message["receipt"], "outcome": "giveUp"}]})
+    assert release.post("/v1/groups/scaled/receive", {"topic": "scaled", "waitMs": 0})["messages"] == []
     release.send("scaled", ["create", "pay", "ship"], key="free")
-    assert release.post("/v1/groups/scaled/receive", {"topic": "scaled", "holdMs": 600_000})["messages"]
     flags = ["--set=monitoring.dashboard=true", "--show-only=templates/dashboard.yaml"]
     dashboard = json.loads(*yaml.safe_load(release.helm("template", release.name, CHART, *flags))["data"].values())
     targets = [f"{pod['status']['podIP']}:9090" for pod in release.pods() + release.pods("operator")]
