@@ -56,7 +56,7 @@ def test_o1_o2_deleting_a_resource_keeps_its_data_for_one_that_fits(release):
     assert operator_metric(release, 'orphans{kind="topic"}') >= 1
 
     release.apply(topic("pruned", 8, deletionPolicy="Delete"))
-    assert "queues: 4" in release.wait_condition(TOPIC, "pruned", "Ready", "Mismatch")["message"]
+    assert "exists with 4 queues" in release.wait_condition(TOPIC, "pruned", "Ready", "Mismatch")["message"]
     release.kubectl("delete", TOPIC, "pruned", WAIT)
     release.declare(topic("heir", topicName="pruned"), group("heir", "pruned", groupName="pruned"))
     assert release.consume("pruned", "pruned", 1) == ["pay"]
